@@ -1,0 +1,104 @@
+"""Seeding, and small helpers that Pyro programs import from here."""
+
+import math
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+__all__ = [
+    "get_rng_state",
+    "ignore_jit_warnings",
+    "optional",
+    "set_rng_seed",
+    "set_rng_state",
+    "torch_isinf",
+    "torch_isnan",
+    "warn_if_inf",
+    "warn_if_nan",
+]
+
+
+def set_rng_seed(rng_seed: int) -> None:
+    """Seeds the global generators of torch, NumPy and Python."""
+    torch.manual_seed(rng_seed)
+    random.seed(int(rng_seed))
+    np.random.seed(rng_seed % 2**32)
+
+
+def get_rng_state() -> dict[str, Any]:
+    """Returns the state of the generators that :func:`set_rng_seed` seeds."""
+    state: dict[str, Any] = {
+        "torch": torch.get_rng_state(),
+        "random": random.getstate(),
+        "numpy": np.random.get_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state_all()
+    return state
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Restores what :func:`get_rng_state` returned."""
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["random"])
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])
+    if "cuda" in state:
+        torch.cuda.set_rng_state_all(state["cuda"])
+
+
+def torch_isnan(x: Tensor | float) -> Tensor | bool:
+    """Whether a number, or any entry of a tensor, is NaN."""
+    return x.isnan().any() if isinstance(x, Tensor) else math.isnan(x)
+
+
+def torch_isinf(x: Tensor | float) -> Tensor | bool:
+    """Whether a number, or any entry of a tensor, is infinite."""
+    return x.isinf().any() if isinstance(x, Tensor) else math.isinf(x)
+
+
+def warn_if_nan(value: Tensor | float, msg: str = "") -> Tensor | float:
+    """Returns ``value``, with a warning that mentions ``msg`` if it holds a NaN."""
+    if torch_isnan(value):
+        warnings.warn(f"Encountered NaN: {msg}", stacklevel=2)
+    return value
+
+
+def warn_if_inf(
+    value: Tensor | float, msg: str = "", allow_posinf: bool = False, allow_neginf: bool = False
+) -> Tensor | float:
+    """Returns ``value``, with a warning that mentions ``msg`` if it holds a forbidden infinity."""
+    for allowed, infinity in ((allow_posinf, math.inf), (allow_neginf, -math.inf)):
+        if not allowed and torch.as_tensor(value == infinity).any():
+            warnings.warn(f"Encountered {infinity:+}: {msg}", stacklevel=2)
+    return value
+
+
+@contextmanager
+def ignore_jit_warnings(
+    filter: list[str | tuple[str, type[Warning]]] | None = None,
+) -> Iterator[None]:
+    """Silences ``torch.jit``'s tracer warnings, or only the messages listed in ``filter``."""
+    if not torch.jit.is_tracing():  # Our own compiler has no such warnings.
+        yield
+        return
+    with warnings.catch_warnings():
+        for entry in [""] if filter is None else filter:
+            message, category = (
+                (entry, torch.jit.TracerWarning) if isinstance(entry, str) else entry
+            )
+            warnings.filterwarnings("ignore", message, category)
+        yield
+
+
+def optional(
+    context_manager: AbstractContextManager[Any], condition: bool
+) -> AbstractContextManager[Any]:
+    """Returns ``context_manager`` if ``condition`` holds, else one that does nothing."""
+    return context_manager if condition else nullcontext()
