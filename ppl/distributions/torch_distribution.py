@@ -1,0 +1,366 @@
+"""The base of every tensor-valued distribution, and the wrappers that its methods return."""
+
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import torch
+import torch.distributions as td
+from torch import Size, Tensor
+
+from ppl.distributions import constraints
+from ppl.distributions.distribution import Distribution
+from ppl.distributions.masking import masked_log_prob, masked_score_parts
+from ppl.distributions.score_parts import ScoreParts, split_log_prob
+from ppl.distributions.shapes import broadcast_shape, sum_rightmost
+from ppl.distributions.validation import FollowSetting, check_parameter, describe_invalid, holds
+
+Shape = Size | list[int] | tuple[int, ...]
+SCALAR = Size()
+
+
+class TorchDistributionMixin(Distribution):
+    """Adds ppl's methods to a subclass of ``torch.distributions.Distribution``."""
+
+    def __call__(self, sample_shape: Shape = SCALAR) -> Tensor:
+        """Draws a value, with reparameterised gradients where there are any."""
+        fn = cast(td.Distribution, self)
+        return fn.rsample(sample_shape) if fn.has_rsample else fn.sample(sample_shape)
+
+    @property
+    def event_dim(self) -> int:
+        """The number of dims in one event."""
+        return len(cast(td.Distribution, self).event_shape)
+
+    def shape(self, sample_shape: Shape = SCALAR) -> Size:
+        """Returns ``sample_shape + batch_shape + event_shape``."""
+        fn = cast(td.Distribution, self)
+        return Size(sample_shape) + fn.batch_shape + fn.event_shape
+
+    def expand_by(self, sample_shape: Shape) -> "TorchDistribution":
+        """Adds ``sample_shape`` to the left of the batch shape."""
+        fn = cast(td.Distribution, self)
+        batch_shape = Size(sample_shape) + fn.batch_shape
+        try:
+            return fn.expand(batch_shape)
+        except NotImplementedError:
+            return ExpandedDistribution(fn, batch_shape)
+
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> "TorchDistribution":
+        """Moves the rightmost batch dims, by default all of them, into the event.
+
+        A negative count undoes earlier calls.
+        """
+        fn = cast(td.Distribution, self)
+        count = (
+            len(fn.batch_shape) if reinterpreted_batch_ndims is None else reinterpreted_batch_ndims
+        )
+        if count == 0:
+            return cast(TorchDistribution, fn)
+        while isinstance(fn, td.Independent):
+            count += fn.reinterpreted_batch_ndims
+            fn = fn.base_dist
+        if not 0 <= count <= len(fn.batch_shape):
+            raise ValueError(
+                f"Cannot apply to_event({reinterpreted_batch_ndims}): that asks for {count} event "
+                f"dims from a {type(fn).__name__} of batch shape {tuple(fn.batch_shape)}. "
+                "Use .expand() to add batch dims first."
+            )
+        if count == 0 and isinstance(fn, TorchDistributionMixin):
+            return cast(TorchDistribution, fn)
+        return Independent(fn, count)
+
+    def independent(self, reinterpreted_batch_ndims: int | None = None) -> "TorchDistribution":
+        """The older name of :meth:`to_event`."""
+        return self.to_event(reinterpreted_batch_ndims)
+
+    def mask(self, mask: Tensor | bool) -> "MaskedDistribution":
+        """Gives log density 0 to the batch entries where ``mask`` is false."""
+        return MaskedDistribution(cast(td.Distribution, self), mask)
+
+
+class TorchDistribution(td.Distribution, TorchDistributionMixin):
+    """The base class for new distributions.
+
+    Define ``arg_constraints``, ``support``, ``log_prob``, and ``sample`` or (with
+    ``has_rsample = True``) ``rsample``. Validation follows ``ppl.enable_validation`` unless
+    ``validate_args`` is given.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    _validate_args = cast(bool, FollowSetting())
+
+    def __init__(
+        self,
+        batch_shape: Shape = SCALAR,
+        event_shape: Shape = SCALAR,
+        validate_args: bool | None = None,
+    ) -> None:
+        self._batch_shape = batch_shape if type(batch_shape) is Size else Size(batch_shape)
+        self._event_shape = event_shape if type(event_shape) is Size else Size(event_shape)
+        if validate_args is not None:
+            self._validate_args = validate_args
+        if self._validate_args:
+            self._validate_parameters()
+        super(td.Distribution, self).__init__()  # A subclass may also be a torch.nn.Module.
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Any:
+        """Returns this distribution with independent copies along new or size-1 batch dims."""
+        return ExpandedDistribution(self, batch_shape)
+
+    def _validate_parameters(self) -> None:
+        for name, rule in self.arg_constraints.items():
+            if constraints.is_dependent(rule):
+                continue
+            if name in self.__dict__:
+                check_parameter(self, name, self.__dict__[name], rule)
+            elif not isinstance(getattr(type(self), name, None), td.utils.lazy_property):
+                check_parameter(self, name, getattr(self, name), rule)
+
+    def _validate_sample(self, value: Tensor) -> None:
+        name = type(self).__name__
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"The value argument to {name}.log_prob must be a Tensor, not {type(value).__name__}."
+            )
+        event_shape, batch_shape, value_batch = self._event_shape, self._batch_shape, value.shape
+        if event_shape:
+            if value.shape[-len(event_shape) :] != event_shape:
+                raise ValueError(
+                    f"The right-most size of value must match the event_shape of {name}: "
+                    f"{tuple(value.shape)} vs {tuple(event_shape)}."
+                )
+            value_batch = value_batch[: -len(event_shape)]
+        if batch_shape and value_batch != batch_shape:
+            try:
+                broadcast_shape(value_batch, batch_shape)
+            except ValueError:
+                raise ValueError(
+                    f"Value is not broadcastable with batch_shape+event_shape of {name}: "
+                    f"{tuple(value.shape)} vs {tuple(batch_shape + event_shape)}."
+                ) from None
+        try:
+            support = self.support
+        except NotImplementedError:
+            return
+        if support is not None and not holds(valid := support.check(value)):
+            raise ValueError(
+                f"Expected value argument to be within the support {support} of {name}, but "
+                f"{describe_invalid(value, valid, support.event_dim)}."
+            )
+
+    def _init_scalar_family(self, validate_args: bool | None, **parameters: Any) -> None:
+        """Stores checked parameters as floating tensors of one batch shape.
+
+        Checks come first, so a number is checked without torch and a broadcast tensor only once.
+        """
+        if validate_args is not None:
+            self._validate_args = validate_args
+        rules = self.arg_constraints if self._validate_args else {}
+        dtype, device, shape = None, None, SCALAR
+        for name, value in parameters.items():
+            if not isinstance(value, Tensor | float | int):
+                value = torch.as_tensor(value, dtype=torch.get_default_dtype())
+                parameters[name] = value
+            if isinstance(value, Tensor):
+                if dtype is None and value.is_floating_point():
+                    dtype = value.dtype
+                if value.dim() and value.shape != shape:
+                    shape = broadcast_shape(shape, value.shape) if shape else value.shape
+                if device is None or value.dim():
+                    device = value.device
+            if name in rules:
+                check_parameter(self, name, value, rules[name])
+        dtype = dtype or torch.get_default_dtype()
+        for name, value in parameters.items():
+            if not isinstance(value, Tensor):
+                value = torch.scalar_tensor(value, dtype=dtype, device=device)
+            elif not value.is_floating_point():
+                value = value.to(dtype)
+            self.__dict__[name] = value if value.shape == shape else value.expand(shape)
+        self._batch_shape, self._event_shape = shape, SCALAR
+
+    def _checked(self, value: Tensor, like: Tensor) -> Tensor:
+        """Validates ``value``; integers and bools take the floating dtype of ``like``."""
+        if isinstance(value, int | float):
+            value = like.new_full((), value)
+        elif isinstance(value, Tensor) and not value.is_floating_point():
+            value = value.to(like.dtype)
+        if self._validate_args:
+            self._validate_sample(value)
+        return value
+
+    def _get_checked_instance(self, cls: type, _instance: Any = None) -> Any:
+        # Torch's expand refuses any other __init__ than its own; ppl's leave the same state.
+        if _instance is None and type(self).__init__.__module__.startswith("ppl.distributions."):
+            return self.__new__(type(self))
+        return super()._get_checked_instance(cls, _instance)
+
+    def _rebuilt(self, batch_shape: Shape, _instance: Any, **parts: Any) -> Self:
+        """Returns a copy of another batch shape that holds ``parts``, without validation."""
+        new = self._get_checked_instance(TorchDistribution, _instance)
+        new.__dict__.update(parts)
+        new._batch_shape, new._event_shape = Size(batch_shape), self._event_shape
+        new._validate_args = self._validate_args
+        if "has_rsample" in self.__dict__:
+            new.has_rsample = self.has_rsample
+        return new
+
+
+class _Wrapper(TorchDistribution):
+    """A distribution that draws the values of ``base_dist``."""
+
+    _keeps_base_values = True
+
+    def __init__(self, base_dist: td.Distribution, batch_shape: Size) -> None:
+        self.base_dist = base_dist
+        self.has_rsample = base_dist.has_rsample
+        self.has_enumerate_support = base_dist.has_enumerate_support
+        self._batch_shape, self._event_shape = batch_shape, base_dist.event_shape
+
+    @property
+    def support(self) -> constraints.Constraint | None:
+        return self.base_dist.support
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base_dist.mean.expand(self.shape())
+
+    @property
+    def mode(self) -> Tensor:
+        return self.base_dist.mode.expand(self.shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base_dist.variance.expand(self.shape())
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        values = self.base_dist.enumerate_support(expand=False)
+        values = values.reshape((len(values),) + (1,) * len(self.batch_shape) + self.event_shape)
+        return values.expand(self.shape([len(values)])) if expand else values
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_dist!r}, batch_shape={tuple(self.batch_shape)})"
+
+
+class MaskedDistribution(_Wrapper):
+    """``base_dist``, with log density 0 wherever ``mask`` is false.
+
+    Masked values may be NaN or lie outside the support. Draws and moments are the base's.
+    """
+
+    def __init__(self, base_dist: td.Distribution, mask: Tensor | bool) -> None:
+        if not isinstance(mask, bool):
+            mask = torch.as_tensor(mask)
+            if mask.dtype != torch.bool:
+                if not holds(constraints.boolean.check(mask)):
+                    raise ValueError(
+                        "A mask holds bools only; to weight entries, use poutine.scale."
+                    )
+                mask = mask.bool()
+            batch_shape = broadcast_shape(mask.shape, base_dist.batch_shape)
+            if batch_shape != base_dist.batch_shape:
+                base_dist = base_dist.expand(batch_shape)
+        self._mask = mask
+        super().__init__(base_dist, base_dist.batch_shape)
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> "MaskedDistribution":
+        new = self._get_checked_instance(MaskedDistribution, _instance)
+        MaskedDistribution.__init__(new, self.base_dist.expand(batch_shape), self._mask)
+        new.has_rsample = self.has_rsample
+        return new
+
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self.base_dist.sample(sample_shape)
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self.base_dist.rsample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return masked_log_prob(self.base_dist, value, self._mask)
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        return masked_score_parts(self.base_dist, value, self._mask)
+
+
+class ExpandedDistribution(_Wrapper):
+    """Independent copies of ``base_dist``, for classes that have no ``expand`` of their own."""
+
+    def __init__(self, base_dist: td.Distribution, batch_shape: Shape = SCALAR) -> None:
+        super().__init__(
+            base_dist, _grown(base_dist.batch_shape, batch_shape or base_dist.batch_shape)
+        )
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> "ExpandedDistribution":
+        new = self._get_checked_instance(ExpandedDistribution, _instance)
+        ExpandedDistribution.__init__(new, self.base_dist, _grown(self.batch_shape, batch_shape))
+        new.has_rsample = self.has_rsample
+        return new
+
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self._arrange(
+            self.base_dist.sample(Size(sample_shape) + self._copies()), sample_shape
+        )
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self._arrange(
+            self.base_dist.rsample(Size(sample_shape) + self._copies()), sample_shape
+        )
+
+    def _padded_base_shape(self) -> tuple[int, ...]:
+        base_shape = self.base_dist.batch_shape
+        return (1,) * (len(self.batch_shape) - len(base_shape)) + tuple(base_shape)
+
+    def _copies(self) -> Size:
+        """The sizes of the dims that the base lacks or has with size 1."""
+        sizes = zip(self.batch_shape, self._padded_base_shape(), strict=True)
+        return Size(size for size, base_size in sizes if size != base_size)
+
+    def _arrange(self, draws: Tensor, sample_shape: Shape) -> Tensor:
+        """Moves the dims of the copies, drawn as sample dims, to their places in the batch."""
+        padded, start = self._padded_base_shape(), len(sample_shape)
+        grown = [dim for dim, size in enumerate(padded) if size != self.batch_shape[dim]]
+        kept = [size for dim, size in enumerate(padded) if dim not in grown]
+        draws = draws.reshape([*sample_shape, *self._copies(), *kept, *self.event_shape])
+        return draws.movedim(list(range(start, start + len(grown))), [start + dim for dim in grown])
+
+    def _spread(self, term: Tensor) -> Tensor:
+        return term.expand(broadcast_shape(term.shape, self.batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._spread(self.base_dist.log_prob(value))
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        if self.has_rsample != self.base_dist.has_rsample:
+            return super().score_parts(value)
+        log_prob, *terms = masked_score_parts(self.base_dist, value, None)
+        spread = (self._spread(term) if isinstance(term, Tensor) else term for term in terms)
+        return ScoreParts(self._spread(cast(Tensor, log_prob)), *spread)
+
+    def entropy(self) -> Tensor:
+        return self._spread(self.base_dist.entropy())
+
+
+def _grown(old: Size, new: Sequence[int]) -> Size:
+    if broadcast_shape(old, new) != tuple(new):
+        raise ValueError(
+            f"Cannot broadcast distribution of shape {tuple(old)} to shape {tuple(new)}."
+        )
+    return Size(new)
+
+
+class Independent(td.Independent, TorchDistribution):
+    """``base_distribution``, with its rightmost batch dims counted as part of the event."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return sum_rightmost(self.base_dist.log_prob(value), self.reinterpreted_batch_ndims)
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        if not isinstance(self.base_dist, _Wrapper):
+            return split_log_prob(self.log_prob(value), self.has_rsample)
+        parts = self.base_dist.score_parts(value)
+        count = self.reinterpreted_batch_ndims
+        return ScoreParts(*(sum_rightmost(cast(Tensor, term), count) for term in parts))
+
+    def has_rsample_(self, value: bool) -> Self:
+        Distribution.has_rsample_(self.base_dist, value)
+        return self
