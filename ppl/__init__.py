@@ -1,3 +1,45 @@
 """Probabilistic programming on PyTorch."""
 
+from ppl import distributions, poutine, settings
+from ppl.poutine import condition, do
+from ppl.primitives import (
+    clear_param_store,
+    deterministic,
+    enable_validation,
+    factor,
+    get_param_store,
+    module,
+    param,
+    plate,
+    plate_stack,
+    random_module,
+    sample,
+    subsample,
+    validation_enabled,
+)
+from ppl.util import set_rng_seed
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "__version__",
+    "clear_param_store",
+    "condition",
+    "deterministic",
+    "distributions",
+    "do",
+    "enable_validation",
+    "factor",
+    "get_param_store",
+    "module",
+    "param",
+    "plate",
+    "plate_stack",
+    "poutine",
+    "random_module",
+    "sample",
+    "set_rng_seed",
+    "settings",
+    "subsample",
+    "validation_enabled",
+]

@@ -1,0 +1,28 @@
+"""Interventions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ppl.poutine.messenger import Messenger
+from ppl.poutine.observations import as_observation
+from ppl.poutine.runtime import Message
+
+
+class DoMessenger(Messenger):
+    """Makes each site named in ``data`` return that value to the program.
+
+    Outer handlers still see the site with a draw of its own, which affects nothing downstream.
+    So ``condition`` can observe what happened while ``do`` asks what would have.
+    """
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self.data = data
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        value = self.data.get(msg["name"])
+        if value is not None:
+            if not isinstance(value, Tensor | int | float):
+                value = as_observation(msg["name"], value, msg["fn"])
+            msg["value"], msg["is_observed"] = value, True

@@ -1,0 +1,46 @@
+"""Turning parameters into latent variables."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ppl.poutine.broadcast_messenger import BroadcastMessenger
+from ppl.poutine.runtime import Message
+from ppl.poutine.substitute_messenger import ByParamNameMessenger
+
+
+class LiftMessenger(ByParamNameMessenger):
+    """Turns parameters into sample sites, each drawn once in a run.
+
+    :param prior: a distribution, a function of the arguments of ``ppl.param`` that follow the
+        name, or a dict from parameter names to either.
+    """
+
+    def __init__(self, prior: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> None:
+        if not (isinstance(prior, Mapping) or callable(prior)):
+            raise TypeError(f"lift needs a distribution, function or dict, but got {prior!r}.")
+        super().__init__(prior if isinstance(prior, Mapping) else ())
+        self.prior = prior
+
+    def __enter__(self) -> Any:
+        self._reset()
+        return super().__enter__()
+
+    def _reset(self) -> None:
+        self._lifted: dict[str, Message] = {}
+
+    def _pyro_param(self, msg: Message) -> None:
+        if not isinstance(self.prior, Mapping):
+            prior = self.prior
+        elif (name := self._match(msg)) is not None:
+            prior = self.prior[name]
+        else:
+            return
+        msg.update(type="sample", fn=prior)
+        if hasattr(prior, "log_prob"):
+            msg.update(args=(), kwargs={})
+            BroadcastMessenger._pyro_sample(msg)
+        else:  # A function has no density, but outer handlers see the sites inside it.
+            msg.update(args=msg["args"][1:], stop=True)
+        first = self._lifted.setdefault(msg["name"], msg)
+        if first is not msg:
+            msg.update(value=first["value"], is_observed=True, stop=True)

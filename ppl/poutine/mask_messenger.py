@@ -1,0 +1,23 @@
+"""Leaving entries out of log densities."""
+
+from torch import Tensor
+
+from ppl.poutine.messenger import Messenger
+from ppl.poutine.observations import as_mask, combine_masks
+from ppl.poutine.runtime import Message
+
+
+class MaskMessenger(Messenger):
+    """Leaves out each entry where ``mask`` is False: from validation, density and gradient.
+
+    The mask broadcasts against batch shapes, and nested masks combine by AND.
+    """
+
+    def __init__(self, mask: bool | Tensor) -> None:
+        self.mask = as_mask("poutine.mask", mask)
+
+    def _process_message(self, msg: Message) -> None:
+        try:
+            msg["mask"] = combine_masks(msg["mask"], self.mask)
+        except RuntimeError as error:
+            raise ValueError(f"The masks at site {msg['name']!r} do not combine: {error}") from None

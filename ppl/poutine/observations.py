@@ -1,0 +1,191 @@
+"""Data as users hold it: arrays, series, lists and numbers, perhaps with gaps."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from ppl import distributions as dist
+
+Mask = Tensor | bool | None
+
+
+def as_observation(name: str, data: Any, fn: object) -> Any:
+    """Returns ``data`` as a tensor that ``fn`` can score. A float tensor is never changed."""
+    if isinstance(data, Tensor):
+        if data.is_floating_point() or data.is_complex() or not isinstance(fn, Distribution):
+            return data
+        if (kind := _kind(fn)) == "other":
+            return data
+        # Programs may go on to index with their own integer counts.
+        if kind == "category" or (kind == "count" and data.dtype != torch.bool):
+            return data.long()
+        return data.to(_parameter_of(fn).dtype)
+    if not isinstance(fn, Distribution):
+        return data
+    if not (isinstance(data, int | float | list | tuple | range) or hasattr(data, "__array__")):
+        if type(fn).__module__.startswith(("torch.", "ppl.")):
+            raise _not_numeric(name, data)
+        return data  # A user's own distribution may be over objects of any kind.
+    tensor, like = as_tensor(name, data), _parameter_of(fn)
+    if _kind(fn) in ("category", "other") and not tensor.is_floating_point():
+        return tensor.to(like.device, torch.long)
+    return tensor.to(like.device, like.dtype)
+
+
+def as_tensor(name: str, data: Any) -> Tensor:
+    """Copies array-like data into a tensor. None, ``pd.NA`` and masked entries become NaN."""
+    if isinstance(data, Tensor):
+        return data
+    try:
+        if isinstance(data, list | tuple) and any(isinstance(item, Tensor) for item in data):
+            return torch.stack([as_tensor(name, item) for item in data])
+        array = _as_array(data)
+        if array.dtype.kind == "O":
+            array = np.vectorize(_as_number, otypes=[float])(array)
+        if array.dtype.kind in "iu":
+            return torch.from_numpy(array.astype(np.int64, order="C"))
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _not_numeric(name, data) from error
+
+
+def _as_array(data: Any) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray):
+        return data.astype(float).filled(np.nan)
+    categorical = getattr(data, "array", data)  # A pandas Series or Index wraps its Categorical.
+    if hasattr(categorical, "categories") and categorical.categories.dtype.kind not in "biuf":
+        codes = np.asarray(categorical.codes)  # Labels have no value but their position.
+        return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
+    return np.asarray(data)
+
+
+def _as_number(item: Any) -> float:
+    if isinstance(item, str | bytes):
+        raise TypeError(f"{item!r} is text")
+    return np.nan if item is None or type(item).__name__ == "NAType" else float(item)
+
+
+def _not_numeric(name: str, data: object) -> TypeError:
+    dtype = f" of dtype {data.dtype}" if hasattr(data, "dtype") else ""
+    return TypeError(
+        f"The data for {name!r} is a {type(data).__name__}{dtype} that is not a rectangular array "
+        "of numbers. Pad ragged rows, and turn labels into codes, as with .astype('category')."
+    )
+
+
+def _innermost(fn: Any) -> Any:
+    while isinstance(getattr(fn, "base_dist", None), Distribution):
+        fn = fn.base_dist
+    return fn
+
+
+def _kind(fn: Distribution) -> str:
+    """What the values of ``fn`` are: "category", "count", "float" or "other"."""
+    base = _innermost(fn)
+    try:
+        support: Any = fn.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        if support is None or isinstance(base, dist.Delta):
+            return "other"
+        if support is constraints.boolean or not support.is_discrete:
+            return "float"
+    except NotImplementedError:
+        return "other"
+    if isinstance(support, constraints.integer_interval) and not hasattr(base, "total_count"):
+        return "category"
+    return "count"
+
+
+def _parameter_of(fn: Distribution) -> Tensor:
+    """A floating-point tensor with the dtype and device that ``fn`` computes in."""
+    pending = [fn]
+    for distribution in pending:
+        for value in vars(distribution).values():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                return value
+            if isinstance(value, Distribution) and value not in pending:
+                pending.append(value)
+    return torch.empty(())
+
+
+def as_mask(name: str, mask: Any) -> Tensor | bool:
+    """Returns ``mask`` as a bool or a bool tensor."""
+    if isinstance(mask, bool):
+        return mask
+    tensor = None if mask is None else as_tensor(name, mask)
+    if tensor is None or tensor.dtype != torch.bool:
+        found = "None" if tensor is None else f"dtype {tensor.dtype}"
+        raise ValueError(
+            f"The mask for {name!r} must be True, False or an array of bools, but got {found}. "
+            "Convert it with .bool(), or weight sites with poutine.scale."
+        )
+    return tensor if isinstance(mask, Tensor) else tensor.to(torch.get_default_device())
+
+
+def combine_masks(first: Mask, second: Mask) -> Mask:
+    """The conjunction of two masks, where None hides nothing."""
+    if first is None or second is False:
+        return second
+    if second is None or second is True or first is False:
+        return first
+    return second if first is True else first & second
+
+
+def skip_missing(site: dict[str, Any]) -> None:
+    """Masks the NaN entries of an observed site."""
+    fn, value = site["fn"], site["value"]
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return
+    base = fn
+    while isinstance(base, torch.distributions.Independent):
+        base = base.base_dist
+    present = ~value.isnan()
+    if event_dim := len(base.event_shape):
+        entries = present.flatten(-event_dim)
+        present = entries.all(-1)
+        partial = entries.any(-1) & ~present
+        if base is fn and site["mask"] is not None:
+            partial = partial & site["mask"]
+        if partial.any():
+            raise ValueError(
+                f"Site {site['name']!r} has {int(partial.sum())} events that are only partly NaN, "
+                f"and missing='skip' cannot leave out a part of a {type(base).__name__} event. "
+                "Set those events wholly to NaN, or model their missing entries as latent."
+            )
+    if base is fn:
+        site["mask"] = combine_masks(site["mask"], present)
+    else:  # The entries of one event are independent, so each can be left out alone.
+        site["fn"] = dist.MaskedDistribution(base, present).to_event(
+            len(fn.event_shape) - event_dim
+        )
+
+
+def diagnose_data(site: dict[str, Any]) -> str | None:
+    """Explains a site that could not be scored, if NaN in its unmasked data is the cause."""
+    value, fn, mask = site["value"], site["fn"], site["mask"]
+    if not (site["is_observed"] and isinstance(value, Tensor)) or "missing" in site:
+        return None
+    gaps = value.isnan()
+    try:
+        gaps = _hide(gaps, mask, fn)
+        while isinstance(fn, Distribution):
+            gaps = _hide(gaps, vars(fn).get("_mask"), fn)
+            fn = getattr(fn, "base_dist", None)
+    except RuntimeError:
+        return None  # The mask does not fit the data, which is the fault to report.
+    if not gaps.any():
+        return None
+    return (
+        f"Site {site['name']!r} observes {int(gaps.sum())} NaN out of {gaps.numel()} values. To "
+        'leave them out, pass missing="skip" to ppl.sample; to impute them, pass obs_mask.'
+    )
+
+
+def _hide(gaps: Tensor, mask: Mask, fn: object) -> Tensor:
+    if isinstance(mask, Tensor):
+        mask = mask.reshape(mask.shape + (1,) * len(getattr(fn, "event_shape", ())))
+    return gaps if mask is None else gaps & mask

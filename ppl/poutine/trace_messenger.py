@@ -1,0 +1,126 @@
+"""Recording a run."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ppl.poutine.messenger import Handled, Messenger
+from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.subsample_messenger import _Subsample, share_index
+from ppl.poutine.trace_struct import Trace
+
+__all__ = ["TraceHandler", "TraceMessenger", "identify_dense_edges"]
+
+
+def identify_dense_edges(trace: Trace) -> None:
+    """Links each sample site to all later ones, except across steps of a sequential plate."""
+    earlier: list[tuple[str, dict[str, int]]] = []
+    for name, site in trace._sample_sites():
+        if isinstance(site["fn"], _Subsample):
+            continue
+        steps = {frame.name: frame.counter for frame in site["cond_indep_stack"]}
+        for parent, parent_steps in earlier:
+            if all(steps.get(plate, step) == step for plate, step in parent_steps.items()):
+                trace.add_edge(parent, name)
+        earlier.append((name, steps))
+
+
+class TraceMessenger(Messenger):
+    """Records the sample and param sites of a run in a :class:`Trace`.
+
+    :param graph_type: ``"dense"`` adds an edge for every dependency that plates do not rule out.
+    :param param_only: whether to record parameters alone.
+    """
+
+    def __init__(self, graph_type: str | None = None, param_only: bool | None = None) -> None:
+        self.graph_type = graph_type or "flat"
+        self.param_only = bool(param_only)
+        self.trace = Trace(self.graph_type)
+
+    def __call__(self, fn: Callable[..., Any]) -> "TraceHandler":
+        return TraceHandler(self, fn)
+
+    def __enter__(self) -> Any:
+        super().__enter__()
+        self.trace = Trace(self.graph_type)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self.graph_type == "dense":
+            identify_dense_edges(self.trace)
+
+    def get_trace(self) -> Trace:
+        """A shallow copy of what has been recorded."""
+        return self.trace.copy()
+
+    def _reset(self) -> None:
+        inputs = self.trace.nodes.get("_INPUT")
+        self.trace = Trace(self.graph_type)
+        if inputs is not None:
+            self.trace.nodes["_INPUT"] = inputs
+
+    def _repeats_plate(self, msg: Message) -> bool:
+        return isinstance(msg["fn"], _Subsample) and isinstance(
+            self.trace.nodes.get(msg["name"], {}).get("fn"), _Subsample
+        )
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if self._repeats_plate(msg):
+            conflict = share_index(self.trace.nodes[msg["name"]], msg)
+            if conflict:
+                raise ValueError(
+                    f"Plate {msg['name']!r} is declared twice in one run, {conflict}. Declare it "
+                    "once and reuse the object, or give the second plate its own name."
+                )
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if not (self.param_only or msg["infer"].get("_do_not_trace") or self._repeats_plate(msg)):
+            self.trace._add_site(msg["name"], msg.copy())
+
+    def _pyro_post_param(self, msg: Message) -> None:
+        self.trace._add_site(msg["name"], msg.copy())
+
+
+class TraceHandler(Handled):
+    """A function whose runs are recorded, with their arguments and return value."""
+
+    msngr: TraceMessenger
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._record(args, kwargs).nodes["_RETURN"]["value"]
+
+    @property
+    def trace(self) -> Trace:
+        """The trace of the latest run."""
+        return self.msngr.trace
+
+    def get_trace(self, /, *args: Any, **kwargs: Any) -> Trace:
+        """Runs the function and returns its trace."""
+        return self._record(args, kwargs).copy()
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        stack = HANDLER_STACK.get()
+        # Threads may share this handler. A subclass is entered itself, as its owner reads it later.
+        recorder = copy.copy(self.msngr) if type(self.msngr) is TraceMessenger else self.msngr
+        try:
+            with recorder:
+                self.msngr.trace = recorder.trace
+                recorder.trace.add_node(
+                    "_INPUT", name="_INPUT", type="args", args=args, kwargs=kwargs
+                )
+                result = self.fn(*args, **kwargs)
+                recorder.trace.add_node("_RETURN", name="_RETURN", type="return", value=result)
+        except BaseException as error:
+            HANDLER_STACK.set(stack)
+            if isinstance(error, ValueError | RuntimeError) and not hasattr(error, "__notes__"):
+                _note_shapes(error, recorder.trace)
+            raise
+        finally:
+            self.msngr.trace = recorder.trace
+        return recorder.trace
+
+
+def _note_shapes(error: Exception, trace: Trace) -> None:
+    if len(trace) > 1 and "Trace Shapes:" not in str(error):
+        error.add_note(trace.format_shapes())
