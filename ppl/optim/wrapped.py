@@ -1,0 +1,76 @@
+"""Steps torch's own optimizers, one per parameter, all of them or none.
+
+Each holds an alias of its parameter, which lets the parameter be freed and leaves its ``.grad``
+alone.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def alias(param: Tensor) -> Tensor:
+    """A new leaf that shares the memory of ``param``."""
+    return param.detach().requires_grad_(param.requires_grad)
+
+
+def step_all(
+    optimizers: Sequence[Optimizer],
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Steps each optimizer with the given arguments. If one raises, every step is undone."""
+    undo = []
+    try:
+        for optimizer, param, grad in zip(optimizers, params, grads, strict=True):
+            (leaf,) = optimizer.param_groups[0]["params"]
+            leaf.data = param.data  # The parameter's memory may have been replaced.
+            state = {name: _copy(value) for name, value in optimizer.state[leaf].items()}
+            undo.append((optimizer, leaf, param.detach().clone(), state))
+            leaf.grad = grad.clone()  # Some optimizers write to it.
+            optimizer.step(
+                *(_with_grad(arg, leaf, param) for arg in args),
+                **{name: _with_grad(arg, leaf, param) for name, arg in kwargs.items()},
+            )
+            if leaf.data_ptr() != param.data_ptr():  # The optimizer assigned to .data.
+                param.detach().copy_(leaf.detach())
+    except BaseException:
+        for (optimizer, leaf, value, state), param in zip(undo, params, strict=False):
+            param.detach().copy_(value)
+            optimizer.state[leaf] = state
+        raise
+    finally:
+        for _, leaf, _, _ in undo:
+            leaf.grad = None
+
+
+def restore_scalar_dtypes(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Undoes ``load_state_dict``'s casting of scalars, which changes how later steps round."""
+    for state in optimizer.state.values():
+        for name, value in saved.items():
+            if isinstance(value, Tensor) and value.dim() == 0:
+                state[name] = value.to(state[name].device, copy=True)
+
+
+def _copy(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
+def _with_grad(arg: Callable[[], Any] | object, leaf: Tensor, param: Tensor) -> object:
+    """Makes a closure pass the gradient that it computes on to the alias."""
+    if not callable(arg):
+        return arg
+
+    def closure() -> Any:
+        param.grad = None
+        loss = arg()
+        leaf.grad = torch.zeros_like(param) if param.grad is None else param.grad
+        return loss
+
+    return closure
