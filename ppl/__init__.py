@@ -1,6 +1,9 @@
 """Probabilistic programming on PyTorch."""
 
-from ppl import distributions, poutine, settings
+import importlib
+from types import ModuleType
+
+from ppl import distributions, nn, poutine, settings
 from ppl.poutine import condition, do
 from ppl.primitives import (
     clear_param_store,
@@ -32,6 +35,7 @@ __all__ = [
     "factor",
     "get_param_store",
     "module",
+    "nn",
     "param",
     "plate",
     "plate_stack",
@@ -43,3 +47,10 @@ __all__ = [
     "subsample",
     "validation_enabled",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports the heavier subpackages on first use, which keeps ``import ppl`` quick."""
+    if name in ("compiler", "infer", "optim"):
+        return importlib.import_module(f"ppl.{name}")
+    raise AttributeError(f"module 'ppl' has no attribute {name!r}")

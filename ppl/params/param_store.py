@@ -255,7 +255,10 @@ class ParamStoreDict:
             if entry.owner is not None and entry.owner() is not None:
                 return leaf
         elif entry is not None:
-            taken = _is_held_by_another(entry, owner)
+            if entry.owner is not None and entry.owner() is owner:  # It has a new parameter.
+                contents.put(name, entry._replace(leaf=leaf, constraint=constraint))
+                return leaf
+            taken = _has_live_owner(entry)
             if share or not taken:
                 _check_fit(f"Parameter {name!r} of {type(owner).__name__}", leaf, constraint, entry)
             if taken:
@@ -268,10 +271,25 @@ class ParamStoreDict:
                 )
                 if share:
                     return entry.leaf
-            elif entry.owner is None or entry.owner() is not owner:
+            else:
                 _overwrite(leaf, entry.leaf)
         contents.put(name, _Entry(leaf, constraint, weakref.ref(owner)))
         return leaf
+
+    def preview(self, name: str, leaf: Tensor, constraint: Constraint) -> None:
+        """Shows ``leaf`` the value that :meth:`adopt` will give it, without taking the name."""
+        entry = self._contents.entries.get(name)
+        if (
+            entry is not None
+            and (entry.owner is None or entry.owner() is None)
+            and entry.leaf is not leaf
+            and entry.leaf.shape == leaf.shape
+            and same_constraint(constraint, entry.constraint)
+            and not torch.equal(
+                entry.leaf.to(leaf), leaf
+            )  # A write would spoil a pending backward.
+        ):
+            _overwrite(leaf, entry.leaf)
 
     def adopt_buffer(self, name: str, owner: nn.Module, key: str) -> None:
         """Includes a module's buffer in the state, and gives it any value loaded earlier."""
@@ -425,8 +443,8 @@ def _frozen(constraint: Constraint) -> Constraint:
     return constraint
 
 
-def _is_held_by_another(entry: _Entry, module: nn.Module) -> bool:
-    if entry.owner is None or entry.owner() in (None, module):
+def _has_live_owner(entry: _Entry) -> bool:
+    if entry.owner is None or entry.owner() is None:
         return False
     gc.collect()  # A discarded module may linger in a reference cycle.
     return entry.owner() is not None

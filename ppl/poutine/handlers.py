@@ -15,6 +15,7 @@ from ppl.poutine.infer_config_messenger import InferConfigMessenger
 from ppl.poutine.lift_messenger import LiftMessenger
 from ppl.poutine.mask_messenger import MaskMessenger
 from ppl.poutine.messenger import make_handler
+from ppl.poutine.reparam_messenger import ReparamMessenger
 from ppl.poutine.replay_messenger import ReplayMessenger
 from ppl.poutine.runtime import Message, NonlocalExit
 from ppl.poutine.scale_messenger import ScaleMessenger
@@ -33,6 +34,7 @@ escape = make_handler(EscapeMessenger)
 infer_config = make_handler(InferConfigMessenger)
 lift = make_handler(LiftMessenger)
 mask = make_handler(MaskMessenger)
+reparam = make_handler(ReparamMessenger)
 replay = make_handler(ReplayMessenger)
 scale = make_handler(ScaleMessenger)
 seed = make_handler(SeedMessenger)

@@ -11,7 +11,7 @@ from ppl.poutine.trace_struct import Trace
 
 
 class ReplayMessenger(Messenger):
-    """Gives latent sites and plates their values in ``trace``, and parameters those in ``params``."""
+    """Takes latent values and minibatches from ``trace``, and parameters from ``params``."""
 
     def __init__(
         self, trace: Trace | None = None, params: Mapping[str, Tensor] | None = None

@@ -87,9 +87,9 @@ def _count(name: str, what: str, value: Any) -> int:
 
 
 def _as_index(name: str, subsample: Any) -> Any:
-    if isinstance(subsample, range) or hasattr(subsample, "__array__"):
-        subsample = as_tensor(name, subsample)
-    elif isinstance(subsample, list | tuple) and all(np.isscalar(i) for i in subsample):
+    if hasattr(subsample, "__array__") or (
+        isinstance(subsample, list | tuple | range) and all(map(np.isscalar, subsample))
+    ):
         subsample = as_tensor(name, subsample)
     # Anything else with a length will do, such as the batch itself: it sets only the scale.
     if isinstance(subsample, Tensor) and (

@@ -173,21 +173,20 @@ class Trace:
         fn, value, scale, mask = site["fn"], site["value"], site["scale"], site["mask"]
         if isinstance(fn, _Subsample):
             scale, mask = 1.0, None
-        elif (site["args"] or site["kwargs"]) and not isinstance(
-            fn, torch.distributions.Distribution
-        ):
-            fn = _WithArguments(site)
+        # A user's own distribution may take further arguments; torch's take only sample_shape.
+        is_torch = isinstance(fn, torch.distributions.Distribution)
+        args, kwargs = ((), {}) if is_torch else (site["args"], site["kwargs"])
         # The density is already masked, but a tensor of scales may be padded as well.
         scale_mask = mask if isinstance(scale, Tensor) else None
         scores = {}
         with self.scoring(name):
             if with_parts:
-                parts = masked_score_parts(fn, value, mask)
+                parts = masked_score_parts(fn, value, mask, *args, **kwargs)
                 unscaled = parts.log_prob
                 scores["score_parts"] = parts = parts.scale_and_mask(scale, scale_mask)
                 log_prob = parts.log_prob
             else:
-                unscaled = masked_log_prob(fn, value, mask)
+                unscaled = masked_log_prob(fn, value, mask, *args, **kwargs)
                 log_prob = scale_and_mask(unscaled, scale, scale_mask)
         total = log_prob.sum() if log_prob.dim() else log_prob
         if settings.validation_enabled() and not total < math.inf:
@@ -243,19 +242,6 @@ def _tabulate(rows: list[_Row]) -> str:
 
 def _has_rsample(site: Message) -> bool:
     return getattr(site["fn"], "has_rsample", False)
-
-
-class _WithArguments:
-    """A user's distribution, bound to the extra arguments of its sample statement."""
-
-    def __init__(self, site: Message) -> None:
-        self.site = site
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.site["fn"], name)
-        if name in ("log_prob", "score_parts"):
-            return lambda value: found(value, *self.site["args"], **self.site["kwargs"])
-        return found
 
 
 class _Scoring:

@@ -1,0 +1,22 @@
+"""Torch modules whose attributes are parameters and random variables."""
+
+from ppl.nn.dense_nn import ConditionalDenseNN, DenseNN
+from ppl.nn.module import (
+    PyroModule,
+    PyroModuleList,
+    PyroParam,
+    PyroSample,
+    pyro_method,
+    to_pyro_module_,
+)
+
+__all__ = [
+    "ConditionalDenseNN",
+    "DenseNN",
+    "PyroModule",
+    "PyroModuleList",
+    "PyroParam",
+    "PyroSample",
+    "pyro_method",
+    "to_pyro_module_",
+]
