@@ -1,7 +1,8 @@
-"""Records tensor code and runs it as native code."""
+"""Records tensor code and runs it as native code with the same results."""
 
-from ppl.compiler.torch_internals import dispatch_modes
+from ppl.compiler.errors import CompileError
+from ppl.compiler.function import Report
+from ppl.compiler.jit import jit
+from ppl.compiler.record import is_recording
 
-
-def is_recording() -> bool:
-    return bool(dispatch_modes())
+__all__ = ["CompileError", "Report", "is_recording", "jit"]

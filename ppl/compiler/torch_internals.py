@@ -1,10 +1,13 @@
 """Every private name of torch that the compiler depends on."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -16,6 +19,8 @@ __all__ = [
     "tree_flatten",
     "tree_unflatten",
 ]
+
+GRADIENT_HOOKS = "_backward_hooks"  # The attribute that Tensor.register_hook fills.
 
 
 class DispatchMode(TorchDispatchMode):
@@ -31,12 +36,57 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
 
 
-def schema(op: OpOverload) -> torch.FunctionSchema:
-    """The declared arguments and results of an operator."""
-    return op._schema
+def is_transformed() -> bool:
+    """Whether a dispatch mode or a ``torch.func`` transform needs to see each operator."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
 
 
-def bump_versions(tensors: list[torch.Tensor]) -> None:
+class without_modes:
+    """Hides a block's own tensor code from function and dispatch modes."""
+
+    def __enter__(self) -> None:
+        self._functions = torch._C.DisableTorchFunction()
+        self._functions.__enter__()
+        depth = torch._C._len_torch_dispatch_stack()
+        self._dispatch = torch._C._DisableTorchDispatch() if depth else None
+        if self._dispatch is not None:
+            self._dispatch.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._dispatch is not None:
+            self._dispatch.__exit__(*error)
+        self._functions.__exit__(*error)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is just strided numbers in main memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and torch._C._has_storage(tensor)
+    )
+
+
+@cache
+def _written_positions(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = op._schema.arguments
+    if op is torch.ops.aten.native_batch_norm.default:  # Its schema hides these writes.
+        return [(3, "running_mean"), (4, "running_var")]
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_positions(op)]
+
+
+def bump_versions(tensors: list[Tensor]) -> None:
     """Tells autograd that native code has written to these tensors."""
     torch._C._increment_version(tensors)
 

@@ -19,11 +19,12 @@ def _draw(size: int, count: int) -> Tensor:
 
 
 _LIBRARY.impl("sample_indices", _draw, "CompositeExplicitAutograd")
+SAMPLE_INDICES = torch.ops.ppl.sample_indices.default
 
 
 def sample_indices(size: int, count: int, device: torch.device | str | None = None) -> Tensor:
     """Draws ``count`` distinct indices below ``size``, in random order, in O(count) time."""
     if not 0 <= count <= size:
         raise ValueError(f"Cannot draw {count} distinct indices out of {size}.")
-    indices: Tensor = torch.ops.ppl.sample_indices.default(size, count)
+    indices: Tensor = SAMPLE_INDICES(size, count)
     return indices.to(device or torch.get_default_device())

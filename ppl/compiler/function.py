@@ -1,0 +1,284 @@
+"""A function that runs compiled wherever that equals running it eagerly."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl.compiler.arguments import Arguments
+from ppl.compiler.errors import CompileError
+from ppl.compiler.reach import Opaque, Snapshot
+from ppl.compiler.record import Recorder
+from ppl.compiler.tape import collect
+from ppl.compiler.torch_internals import is_transformed, tree_flatten
+from ppl.compiler.trial import Function, accepts_tensors_for_floats, record, record_twice
+from ppl.compiler.variant import Variant
+
+_MAX_SIGNATURES = 32
+_MAX_BRANCHES = 4
+# Compiling again is given up once it has happened this often without paying for itself, which
+# takes this many compiled calls each time.
+_PATIENCE = 8
+_CALLS_TO_REPAY = 100
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the compiler did with a function."""
+
+    compiled: bool = False
+    """Whether the latest call ran as native code."""
+    reason: str | None = "it has not been called yet"
+    """If not, why not."""
+    torch_operators: tuple[str, ...] = ()
+    """The operators that the latest program leaves to torch."""
+    compilations: int = 0
+    """How many programs have been built."""
+    compile_seconds: float = 0.0
+    """The time that they took in all, recording included."""
+
+
+@dataclass(slots=True)
+class Call:
+    """One call's arguments, the state that it can reach, and the programs that fit both."""
+
+    arguments: Arguments
+    snapshot: Snapshot
+    variants: list[Variant]
+
+
+class CompiledFunction(Opaque):
+    """Keeps the programs for one function, and chooses among them and the eager path.
+
+    A caller passes, as ``context``, whatever the function reads besides its arguments.
+
+    The first call runs for real in two parts: ``start`` builds whatever is built lazily, and
+    ``finish`` completes the call from its result. If the function compiles, that result is
+    dropped and native code makes the call instead.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        start: Function | None = None,
+        finish: Callable[[Any], Any] = lambda result: result,
+        feeds: Callable[[], Sequence[Tensor]] = tuple,
+        hoist: bool = False,
+        native_only: bool = False,
+    ) -> None:
+        self._function, self._start, self._finish = function, start or function, finish
+        self._feeds, self._hoist, self._native_only = feeds, hoist, native_only
+        self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
+        self._snapshot: Snapshot | None = None
+        self._refusals: dict[Hashable, str] = {}
+        self._varying: dict[int, torch.dtype] = {}
+        self._floats: list[float] | None = []  # None once tensors have failed to stand in.
+        self._layouts: set[Hashable] = set()
+        self._debt = 0
+        self._latest: Variant | None = None
+        self._report = Report()
+        self.lock = threading.RLock()  # A program has one arena.
+
+    @property
+    def report(self) -> Report:
+        if self._latest is None:
+            return self._report
+        operators = tuple(self._latest.program.torch_operators)
+        return replace(self._report, compiled=True, reason=None, torch_operators=operators)
+
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: list[object], strict: bool
+    ) -> Any:
+        """Calls the function. Where it cannot be compiled, ``strict`` raises ``CompileError``."""
+        if is_transformed():
+            return self._function(*args, **kwargs)
+        with self.lock:
+            if self._debt <= _PATIENCE * _CALLS_TO_REPAY or strict:
+                try:
+                    call = self.prepare(args, kwargs, context)
+                except CompileError as error:
+                    self._refuse(str(error), strict)
+                else:
+                    return self._call(call, strict)
+        return self._function(*args, **kwargs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: list[object]) -> Call:
+        """Looks up the programs that fit a call, and connects the first to its tensors."""
+        arguments = Arguments(args, kwargs, self._varying)
+        roots = context + arguments.objects
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.holds(roots):
+            snapshot = self._snapshot = Snapshot(roots)
+        key = _key(arguments, snapshot)
+        variants = self._cache.get(key)
+        if variants:
+            self._cache.move_to_end(key)
+            variants[0].connect(arguments, snapshot)
+        elif key in self._refusals:
+            raise CompileError(self._refusals[key])
+        return Call(arguments, snapshot, variants or [])
+
+    def run(self, call: Call, steps: int, feeds: Sequence[Tensor] = ()) -> Tensor:
+        """Makes up to ``steps`` calls natively, and gives their scalar results.
+
+        It stops short of a call that needs Python; make that one in the ordinary way.
+        """
+        self._latest = call.variants[0]
+        results = self._latest.run(steps, call.snapshot, feeds)
+        self._debt = max(self._debt - len(results), 0)
+        return results
+
+    def _call(self, call: Call, strict: bool) -> Any:
+        for position, variant in enumerate(call.variants):
+            if position:
+                variant.connect(call.arguments, call.snapshot)
+            committed, result = variant.call(call.snapshot)
+            if committed:
+                self._latest, self._debt = variant, self._debt and self._debt - 1
+                if position:
+                    call.variants.insert(0, call.variants.pop(position))
+                return result
+            if variant.is_random:
+                return self._replay(call, variant, strict)
+        return self._compile_and_call(call, strict)
+
+    def _refuse(self, reason: str, strict: bool) -> None:
+        self._latest, self._report = None, replace(self._report, reason=reason)
+        if strict:
+            raise CompileError(f"Cannot compile, because {reason}.") from None
+
+    def _run_up_debt(self, reason: str) -> None:
+        self._debt += _CALLS_TO_REPAY
+        self._refuse(reason, strict=False)
+
+    def _replay(self, call: Call, variant: Variant, strict: bool) -> Any:
+        """Makes a rejected call eagerly with the same draws, since new ones would bias it."""
+        recorders: list[Recorder] = []
+        draws = variant.program.draws()
+        result = record(
+            self._function, call.arguments, call.snapshot, recorders, variant.tape, draws
+        )
+        position, line = recorders[0].divergence or (None, "a check that rounding decides")
+        if position in variant.random_reads:
+            reason = f"it branches on a random value (at {line}); use torch.where instead"
+            self._remember_refusal(call, reason)
+            if strict:
+                recorders[0].undo()
+            self._refuse(reason, strict)
+        elif position is not None:
+            call.variants.remove(variant)
+        if position not in variant.random_reads:
+            self._run_up_debt(f"a value that Python reads keeps changing (at {line})")
+        return result
+
+    def _remember_refusal(self, call: Call, reason: str) -> None:
+        if len(self._refusals) >= _MAX_SIGNATURES:
+            self._refusals.clear()
+        key = _key(call.arguments, call.snapshot)
+        self._refusals[key] = reason
+        self._cache.pop(key, None)
+
+    def _compile_and_call(self, call: Call, strict: bool) -> Any:
+        began, rng_state = time.perf_counter(), torch.get_rng_state()
+        args, kwargs = call.arguments.args, call.arguments.kwargs
+        first = Recorder(call.snapshot.regions)
+        result = first.run(lambda: self._start(*args, **kwargs))
+        snapshot = self._snapshot = Snapshot(call.snapshot.roots)
+        call = Call(Arguments(args, kwargs, self._varying), snapshot, call.variants)
+        try:
+            if first.refusal is not None and first.is_lasting:
+                raise CompileError(first.refusal)
+            _check_detached(result, first, self._start is self._function)
+            recorder, variant = self._compile(call)
+            variant.connect(call.arguments, snapshot)
+        except CompileError as error:
+            self._debt += _CALLS_TO_REPAY
+            if error.__cause__ is None:  # A trial that raised may have been unlucky.
+                self._remember_refusal(call, str(error))
+            if strict:
+                first.undo()
+            self._refuse(str(error), strict)
+            return self._finish(result)
+        del result
+        first.undo(like=recorder)
+        torch.set_rng_state(rng_state)
+        variant.calibrate()
+        self._store(call, variant, time.perf_counter() - began)
+        committed, result = variant.call(snapshot)
+        if not committed:
+            return self._replay(call, variant, strict)
+        self._latest = variant
+        return result
+
+    def _compile(self, call: Call) -> tuple[Recorder, Variant]:
+        """Compiles with tensors for the float arguments that have changed, if that works."""
+        arguments, snapshot = call.arguments, call.snapshot
+        if self._floats is not None:
+            pairs = enumerate(zip(self._floats, arguments.floats, strict=False))
+            changed = [position for position, (old, new) in pairs if old != new]
+            self._varying = self._varying | dict.fromkeys(changed, _working_dtype(call))
+            self._floats = arguments.floats
+        if self._varying:
+            call.arguments = Arguments(arguments.args, arguments.kwargs, self._varying)
+            with suppress(CompileError):
+                if accepts_tensors_for_floats(self._function, call.arguments, snapshot):
+                    return self._build(call)
+            self._floats, self._varying = None, {}
+            call.arguments = Arguments(arguments.args, arguments.kwargs, {})
+        return self._build(call)
+
+    def _build(self, call: Call) -> tuple[Recorder, Variant]:
+        recorder = record_twice(self._function, call.arguments, call.snapshot)
+        variant = Variant(recorder, call.snapshot, self._feeds(), self._hoist)
+        if self._native_only and variant.program.torch_operators:
+            names = ", ".join(variant.program.torch_operators)
+            raise CompileError(f"these operators would run in torch: {names}")
+        return recorder, variant
+
+    def _store(self, call: Call, variant: Variant, seconds: float) -> None:
+        variants = self._cache.setdefault(_key(call.arguments, call.snapshot), [])
+        variants[:] = [variant, *variants[: _MAX_BRANCHES - 1]]
+        call.variants = variants
+        if len(self._cache) > _MAX_SIGNATURES:
+            self._cache.popitem(last=False)
+        layouts = tuple(call.arguments.layouts)
+        if layouts in self._layouts or len(self._layouts) >= _MAX_SIGNATURES:
+            self._run_up_debt(
+                "it would have to be compiled again at almost every call: its shapes, its Python "
+                "state or a value that it reads keeps changing; pass what changes as a tensor"
+            )
+        else:
+            self._layouts.add(layouts)
+        self._report = replace(
+            self._report,
+            compilations=self._report.compilations + 1,
+            compile_seconds=self._report.compile_seconds + seconds,
+        )
+
+
+def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:
+    modes = torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+    return snapshot.key, modes, *arguments.layouts, *arguments.scalars
+
+
+def _working_dtype(call: Call) -> torch.dtype:
+    """The dtype for a tensor that stands in for a Python float."""
+    tensors = [*call.arguments.tensors, *call.snapshot.leaves]
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if is_double else torch.get_default_dtype()
+
+
+def _check_detached(result: Any, recorder: Recorder, is_returned: bool) -> None:
+    """Native results carry no autograd history, so none may be expected of them."""
+    tracked = any(tensor.requires_grad for tensor in collect(tree_flatten(result)[0], Tensor))
+    if is_returned and tracked and any(storage.trainable for storage in recorder.tape.storages):
+        raise CompileError(
+            "its result would need a gradient with respect to a tensor from outside; call "
+            "torch.autograd.grad inside it, and detach what it returns"
+        )

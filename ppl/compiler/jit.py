@@ -1,0 +1,42 @@
+"""Compiles a function of tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Generic, ParamSpec, TypeVar
+
+from ppl.compiler.function import CompiledFunction, Report
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class JitFunction(Generic[_P, _R]):
+    """What :func:`jit` returns: call it like the function that it wraps."""
+
+    def __init__(self, fn: Callable[_P, _R], strict: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._strict = fn, strict
+        self._compiled = CompiledFunction(fn, native_only=strict)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = self._compiled(args, kwargs, [self._fn], self._strict)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:
+        return self if instance is None else functools.partial(self, instance)
+
+    @property
+    def report(self) -> Report:
+        """Whether the latest call was compiled and if not why, and what compiling has cost."""
+        return self._compiled.report
+
+
+def jit(fn: Callable[_P, _R], strict: bool = False) -> JitFunction[_P, _R]:
+    """Compiles ``fn`` to native code when it is first called, and again for new shapes.
+
+    ``fn`` may call ``torch.autograd.grad`` and ``torch.autograd.functional``; its results are
+    new tensors with no autograd history. An operator with no native rule is left to torch, and a
+    function that cannot be compiled runs eagerly. With ``strict``, either raises
+    :class:`CompileError` instead.
+    """
+    return JitFunction(fn, strict)

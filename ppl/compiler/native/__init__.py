@@ -1,0 +1,1 @@
+"""Writes kernels as LLVM IR and turns that into machine code."""

@@ -1,0 +1,299 @@
+"""Writes one kernel as a function ``failed = f(table, tile)``.
+
+A kernel finds every address in its table. Kernels that differ only in where their operands
+lie, as the turns of an unrolled loop do, therefore have the same text and are compiled once.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from ppl.compiler.arithmetic import identity
+from ppl.compiler.graph import Node, Value
+from ppl.compiler.layout import Shape, dense_strides, row_axis
+from ppl.compiler.memory import MAX_LANES
+from ppl.compiler.native import samplers, special  # noqa: F401 (registers routines)
+from ppl.compiler.native.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
+from ppl.compiler.native.engine import vector_bytes
+from ppl.compiler.schedule import Kernel
+from ppl.compiler.tiling import Stage, folds_rows
+
+_WORTH_INLINING = 256  # Elements.
+_FEW_NODES = 6
+# Routines that are short enough to write out in a hot loop.
+_INLINED = frozenset({"exp", "log", "log1p", "expm1", "tanh", "random_bits", "uniform", "normal"})
+
+
+class Address(NamedTuple):
+    """An entry of a kernel's table: so many elements into a node."""
+
+    node: Node
+    offset: int
+
+
+def write_kernel(
+    module: Module,
+    kernel: Kernel,
+    stage: Stage,
+    in_arena: Collection[Node],
+    external: Collection[Node],
+) -> tuple[str, list[Address]]:
+    """Adds a kernel to ``module``, and gives its name and the layout of its table."""
+    writer = _Writer(module, kernel, stage, in_arena, external)
+    return module.define(writer.function, writer.write()), list(writer.slots)
+
+
+def _lanes(kernel: Kernel) -> int:
+    """How many elements of the innermost axis one pass of the loop handles."""
+    first = kernel.nodes[0]
+    if not kernel.domain or first.op == "scan":
+        return 1
+    if first.op == "scatter" and (first.attr.strides[-1] != 1 or first.args[1].strides[-1]):
+        return 1  # Two lanes might hit one address.
+    floats = [node.dtype.itemsize for node in kernel.nodes if node.dtype.is_floating_point]
+    native = vector_bytes() // min(floats, default=4) if min(floats, default=4) <= 8 else 2
+    whole_row = 1 << (kernel.domain[-1] - 1).bit_length()
+    # A whole row in registers lets sums over rows stay there too.
+    is_light = len(kernel.nodes) <= _FEW_NODES and all(n.op not in ROUTINES for n in kernel.nodes)
+    native = min(native, 16)
+    return (
+        whole_row if whole_row <= (min(4 * native, MAX_LANES) if is_light else native) else native
+    )
+
+
+class _Writer:
+    def __init__(
+        self,
+        module: Module,
+        kernel: Kernel,
+        stage: Stage,
+        in_arena: Collection[Node],
+        external: Collection[Node],
+    ) -> None:
+        self.kernel, self.in_arena, self.external = kernel, in_arena, external
+        self.function = Function(module, [(I64, 1), (I64, 1)])
+        self.table, self.tile = self.function.parameters
+        self.domain, self.width = kernel.domain, _lanes(kernel)
+        self.slots: dict[Address, int] = {}
+        self.bounds: list[tuple[Reg | int, Reg | int]] = [(0, size) for size in self.domain]
+        self.is_tiled = stage.tiles > 1
+        if self.is_tiled:
+            axis = row_axis(self.domain)
+            start = self.tile * stage.tile_rows
+            stop = self.tile.eq(stage.tiles - 1).where(self.domain[axis], start + stage.tile_rows)
+            self.bounds[axis] = start, stop
+            if axis == len(self.domain) - 1:
+                self.width = min(self.width, 16)
+        self.indices: list[Reg] = []
+        self.values: dict[object, Reg] = {}
+        self.carried: list[Var] = []
+        self.accumulators: dict[Node, Var] = {}
+        self.failed = Var(self.function.constant(False, BOOL, self.width))
+        # A row shorter than a vector has idle lanes. A longer one ends with a vector that
+        # overlaps the one before, whose repeated lanes must not count twice.
+        self.present: Reg | None = None
+        self.counted: Reg | None = None
+        self.loops = len(self.domain)
+        if self.domain and self.domain[-1] <= self.width:
+            self.loops -= 1
+            if self.domain[-1] < self.width:
+                lanes = [lane < self.domain[-1] for lane in range(self.width)]
+                self.present = self.counted = self.function.vector(lanes, BOOL)
+
+    def write(self) -> Reg:
+        first = self.kernel.nodes[0]
+        if first.op == "shuffle":
+            out, partners = self._base(first), self._base(first.args[0].node)
+            samplers.shuffle(self.function, out, partners, first.domain[0], first.attr)
+            return self.function.constant(0)
+        if any(node.op == "guard" for node in self.kernel.nodes):
+            self.carried.append(self.failed)
+        self._nest(0)
+        return self.failed.value.any().cast(I64)
+
+    def _nest(self, depth: int) -> None:
+        """Writes everything inside the first ``depth`` loops."""
+        starting = [
+            node
+            for node in self.kernel.nodes
+            if node.op in ("reduce", "scan") and self._accumulation_depth(node) == depth
+        ]
+        for node in starting:
+            start = identity(self._combiner(node), node.dtype)
+            self.accumulators[node] = Var(self.function.constant(start, node.dtype, self.width))
+        if depth == self.loops:
+            for node in self.kernel.nodes:
+                self._compute(node)
+        else:
+            self._load_invariants(depth)
+            with self._loop(depth):
+                self._nest(depth + 1)
+        for node in starting:
+            total = self.accumulators.pop(node).value
+            if node.op == "reduce":
+                self._store_total(node, total, depth)
+
+    @contextmanager
+    def _loop(self, axis: int) -> Iterator[None]:
+        start, stop = self.bounds[axis]
+        step = self.width if axis == len(self.domain) - 1 else 1
+        variables = [*self.carried, *self.accumulators.values()]
+        with ExitStack() as scope:
+            index = scope.enter_context(self.function.count(start, stop, *variables, step=step))
+            if self.domain[axis] % step:
+                clamped = index.min(stop - step)
+                self.counted = self.function.vector(range(step)) >= index - clamped
+                index = clamped
+                scope.callback(setattr, self, "counted", None)
+            self.indices.append(index)
+            yield
+            self.indices.pop()
+
+    def _combiner(self, node: Node) -> str:
+        return str(node.attr if node.op == "scan" else node.attr[0])
+
+    def _accumulation_depth(self, node: Node) -> int:
+        """How many loops enclose the part of a fold that stays in a register."""
+        if node.op == "scan":
+            return len(self.domain) - 1
+        depth = self.loops
+        while depth - 1 in node.attr[1]:
+            depth -= 1
+        return depth
+
+    def _load_invariants(self, depth: int) -> None:
+        """Loads, outside the remaining loops, whatever does not change within them."""
+        inside = set(self.kernel.nodes)
+        for node in self.kernel.nodes:
+            for arg in self._operands(node):
+                if arg.node not in inside and not any(arg.strides[depth : self.loops]):
+                    self._read(arg)
+            if depth == 0:
+                for arg in node.args:
+                    if arg.node not in inside and arg.node.op != "const":
+                        self._base(arg.node, arg.offset)
+                if node in self.in_arena or node in self.external:
+                    self._base(node, node.attr.offset if node.op == "scatter" else 0)
+
+    def _operands(self, node: Node) -> tuple[Value, ...]:
+        """The arguments that are read at the current element."""
+        if node.op == "gather":
+            return node.args[1:]
+        return node.args[:2] if node.op == "scatter" else node.args
+
+    def _base(self, node: Node, offset: int = 0) -> Reg:
+        address = Address(node, offset)
+        if address not in self.values:
+            slot = self.slots.setdefault(address, len(self.slots))
+            self.values[address] = self.function.load(self.table, slot)
+        return self.values[address]
+
+    def _position(self, strides: Shape) -> Reg:
+        """The offset of the current element, or of the first lane's."""
+        position = self.function.constant(0)
+        for index, stride in zip(self.indices, strides, strict=False):
+            if stride:
+                position = position + index * stride
+        return position
+
+    def _read(self, view: Value) -> Reg:
+        node = view.node
+        if node in self.values:
+            return self.values[node]
+        if node.op == "const":
+            return self.function.constant(node.attr, node.dtype)
+        key = (node, view.strides, view.offset)
+        if key not in self.values:
+            self.values[key] = self._load(view, self._position(view.strides))
+        return self.values[key]
+
+    def _load(self, view: Value, position: Reg) -> Reg:
+        """Reads at ``position``, which is a scalar for the first lane or a vector."""
+        node, width, base = view.node, self.width, self._base(view.node, view.offset)
+        step = view.strides[-1] if width > 1 else 0
+        if step not in (0, 1) or position.width > 1 or (step and node.op == "iota"):
+            position = position + self.function.vector([lane * step for lane in range(width)])
+        elif not step:
+            width = 1
+        if node.op == "iota":
+            return base + position
+        reads_past = position.width == 1 and node in self.in_arena
+        return self.function.load(
+            base, position, node.dtype, width, None if reads_past else self.present
+        )
+
+    def _compute(self, node: Node) -> None:
+        function, op = self.function, node.op
+        args = [self._read(arg) for arg in self._operands(node)]
+        if op == "guard":
+            bad = ~args[0] if self.present is None else ~args[0] & self.present
+            self.failed.value = self.failed.value | bad
+            return
+        if op == "scatter":
+            self._scatter(node, *args)
+            return
+        if op in ("reduce", "scan"):
+            combiner, accumulator = self._combiner(node), self.accumulators[node]
+            if self.counted is not None and len(self.domain) - 1 in node.attr[1]:
+                args[0] = self.counted.where(args[0], identity(combiner, node.dtype))
+            accumulator.value = value = accumulator.value.map(combiner, args[0])
+            if op == "reduce":
+                return
+        elif op == "gather":
+            value = self._load(node.args[0], self._position(node.args[0].strides) + args[0])
+        elif op in ("copy", "cast"):
+            value = args[0].cast(node.dtype)
+        elif op in ROUTINES:
+            value = self._run(node, [arg.splat(self.width) for arg in args])
+        else:
+            value = args[0].apply(op, *args)
+        self.values[node] = value
+        if node in self.in_arena or node in self.external:
+            position = self._position(dense_strides(node.shape))
+            function.store(value.splat(self.width), self._base(node), position, self._mask(node))
+
+    def _run(self, node: Node, args: list[Reg]) -> Reg:
+        if self.present is not None and node.op not in _INLINED:
+            # Stray numbers in idle lanes could send a routine down a slow path.
+            args = [self.present.where(arg, 1) for arg in args]
+        options = [node.dtype] if node.op in ("uniform", "normal") else []
+        options += [] if node.attr is None else [node.attr]
+        self.function.inline = node.op in _INLINED and math.prod(self.domain) >= _WORTH_INLINING
+        return self.function.run(node.op, args, *options)
+
+    def _mask(self, node: Node) -> Reg | None:
+        """A single short row in the arena is padded, so it needs no mask."""
+        return None if len(node.shape) == 1 and node in self.in_arena else self.present
+
+    def _scatter(self, node: Node, value: Reg, offset: Reg) -> None:
+        base = self._base(node, node.attr.offset)
+        position = self._position(node.attr.strides) + offset
+        value = value.splat(self.width)
+        if node.attr.accumulate:
+            old = self.function.load(base, position, node.dtype, self.width)
+            value = old + value if self.counted is None else self.counted.where(old + value, old)
+        self.function.store(value, base, position, self.present)
+
+    def _store_total(self, node: Node, total: Reg, depth: int) -> None:
+        """Adds a register's fold to the result, over whichever outer loops are folded too."""
+        combiner, folded = node.attr
+        kept = [axis for axis in range(len(self.domain)) if axis not in folded]
+        strides = dict(zip(kept, dense_strides([self.domain[a] for a in kept]), strict=True))
+        position = self._position(tuple(strides.get(axis, 0) for axis in range(len(self.domain))))
+        if self.is_tiled and folds_rows(node):
+            position = position + self.tile * math.prod(node.shape[1:])
+        by_lane = len(self.domain) - 1 in kept
+        total = total if by_lane else total.fold(combiner)
+        outer = [axis for axis in folded if axis < depth]
+        if outer:
+            old = self.function.load(self._base(node), position, node.dtype, total.width)
+            is_first = self.function.constant(True, BOOL)
+            for axis in outer:
+                is_first = is_first & self.indices[axis].eq(self.bounds[axis][0])
+            total = is_first.where(total, old.map(combiner, total))
+            if by_lane and self.counted is not None:
+                total = self.counted.where(total, old)
+        self.function.store(
+            total, self._base(node), position, self._mask(node) if by_lane else None
+        )

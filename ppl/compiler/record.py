@@ -1,0 +1,310 @@
+"""Runs a function for real and writes down every operator that it runs."""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from ppl.compiler.errors import user_line
+from ppl.compiler.layout import Layout
+from ppl.compiler.tape import Entry, Ref, Storage, Tape, collect, substitute, to_bytes
+from ppl.compiler.torch_internals import (
+    DispatchMode,
+    OpOverload,
+    dispatch_modes,
+    is_plain,
+    tree_flatten,
+    without_modes,
+    written_arguments,
+)
+
+aten = torch.ops.aten
+
+MAX_OPERATORS = 500_000
+
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+# These hand a tensor's contents to Python without running an operator.
+_ESCAPES = frozenset(
+    {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
+)
+_SCALAR_READS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__"})
+# These copy the numbers out of tensors that they find inside a list.
+_CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+class Region(NamedTuple):
+    """The bytes of an existing storage that a call may use, and the name it knows them by."""
+
+    source: Hashable
+    storage: UntypedStorage
+    start: int
+    stop: int
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr() + self.start
+
+
+def is_recording() -> bool:
+    """Whether the compiler is recording this thread, so that Python must not read tensors."""
+    return any(isinstance(mode, Recorder) for mode in dispatch_modes())
+
+
+class Recorder(DispatchMode):
+    """Records one call.
+
+    It never interrupts the call: what cannot be compiled is noted in ``refusal``. Given an
+    ``expected`` tape it notes the first ``divergence``, and up to there it replaces the result
+    of each random operator by the one in ``draws``.
+    """
+
+    def __init__(
+        self,
+        regions: Sequence[Region],
+        expected: Tape | None = None,
+        draws: Mapping[int, list[Tensor]] | None = None,
+    ) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.refusal: str | None = None
+        # Whether the refusal would outlast a first call's lazy set-up.
+        self.is_lasting = False
+        self.divergence: tuple[int, str] | None = None
+        # Memory that the call used though ``regions`` did not list it.
+        self.unlisted: list[Region] = []
+        self._regions = {id(region.storage): region for region in regions}
+        self._expected, self._draws = expected, draws or {}
+        self._seen: dict[int, tuple[weakref.ref[UntypedStorage], int, int]] = {}
+        self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        self._exposed: list[tuple[Tensor, bytes, str]] = []
+        self._rng_state = torch.get_rng_state()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls ``function`` and returns its result."""
+        with _EscapeWatch(self), self:
+            result = function()
+        self._check_generator()
+        for tensor, contents, line in self._exposed:
+            if to_bytes(tensor) != contents:
+                self.refuse("a tensor changes while NumPy shares its memory", line)
+        leaves, self.structure = tree_flatten(result)
+        if all(map(is_plain, collect(leaves, Tensor))):
+            self.tape.outputs = self._describe(leaves)
+        else:
+            self.refuse("it returns a tensor that is not a dense CPU tensor")
+        if self._expected is not None and self._expected != self.tape:
+            self.divergence = self.divergence or (len(self.tape.entries), user_line())
+        return result
+
+    def refuse(self, reason: str, line: str | None = None) -> None:
+        self.refusal = self.refusal or f"{reason} (at {line or user_line()})"
+
+    def undo(self, like: "Recorder | None" = None) -> None:
+        """Takes back the writes to existing memory, or those that ``like`` made too."""
+        for key, (storage, backup) in self._backups.items():
+            if (like is None or key in like._backups) and storage.nbytes() == backup.nbytes():
+                storage.copy_(backup)
+
+    def note_read(self, tensor: Tensor, shares_memory: bool = False) -> None:
+        """Notes that Python now knows what ``tensor`` holds."""
+        if self.refusal is None and is_plain(tensor):
+            with without_modes():
+                contents, line = to_bytes(tensor), user_line()
+                self._append(Entry(None, [self._ref(tensor)], {}, contents, [], line))
+                if shares_memory:
+                    self._exposed.append((tensor, contents, line))
+
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with without_modes():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = collect([args, kwargs], Tensor)
+        if not all(map(is_plain, tensors)):
+            self._refuse_tensors(op, tensors)
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            self._add_constant(args[0])
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return self._view(op, args, kwargs, tensors)
+        if op is aten._local_scalar_dense.default:
+            self.note_read(args[0])
+            return op(*args)
+        written = collect(written_arguments(op, args, kwargs), Tensor)
+        for tensor in written:
+            self._back_up(tensor)
+        if self.refusal is not None:
+            return op(*args, **kwargs)
+        if op in _INDEXING and (len(args) == 2 or args[2].numel() != 1 or len(args[1]) != 1):
+            args = (args[0], self._masks_to_indices(args[1]), *args[2:])
+        return self._compute(op, args, kwargs, written)
+
+    def _compute(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]
+    ) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if is_random:
+            self._check_generator()
+            if collect([args, kwargs], torch.Generator):
+                self.refuse("it draws from a torch.Generator of its own")
+        entry = Entry(op, self._describe(args), self._describe(kwargs), None, [])
+        result = op(*args, **kwargs)
+        results = collect(result, Tensor)
+        if not all(map(is_plain, results)):
+            self._refuse_tensors(op, results)
+            return result
+        if results and not written and all(map(self._is_known, results)):
+            return result  # A view that its schema does not declare.
+        entry.result = substitute(result, Tensor, lambda tensor: self._ref(tensor, made=True))
+        entry.written = [self._ref(tensor) for tensor in written]
+        if not results or torch.Tag.dynamic_output_shape in op.tags:
+            entry.line = user_line()
+        self._append(entry)
+        if is_random:
+            self._rng_state = torch.get_rng_state()
+            if self.divergence is None and self._draws:
+                draws = self._draws[len(self.tape.entries) - 1]
+                for tensor, draw in zip(results, draws, strict=True):
+                    tensor.copy_(draw)
+        return result
+
+    def _view(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        """Views are not taped: each tensor's strides say what it shows of its storage."""
+        if torch.Tag.inplace_view in op.tags:
+            if not self._is_known(tensors[0]) or self._storage_of(tensors[0]).source is not None:
+                self.refuse(f"{op} changes the shape of a tensor that outlives the call")
+            elif op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
+                self.refuse(f"{op} changes a tensor's memory")
+        for tensor in tensors:
+            if tensor.requires_grad and self.refusal is None:
+                self._ref(tensor)
+        return op(*args, **kwargs)
+
+    def _masks_to_indices(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Leaves ``nonzero`` as the one place where a mask decides a shape."""
+        expanded: list[Tensor | None] = []
+        for index in indices:
+            if index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim:
+                expanded += self._compute(aten.nonzero.default, [index], {}, []).unbind(1)
+            else:
+                expanded.append(index)
+        return expanded
+
+    def _append(self, entry: Entry) -> None:
+        entries = self.tape.entries
+        if self._expected is not None and self.divergence is None:
+            expected = self._expected.entries
+            if len(entries) >= len(expected) or expected[len(entries)] != entry:
+                self.divergence = len(entries), user_line()
+        entries.append(entry)
+        if len(entries) > MAX_OPERATORS:
+            self.refuse(f"one call runs more than {MAX_OPERATORS:,} operators")
+            self.is_lasting = True
+
+    def _describe(self, tree: Any) -> Any:
+        tree = substitute(tree, Tensor, self._ref)
+        # Containers compare by identity first, so one NaN object makes equal tapes equal.
+        return substitute(tree, float, lambda number: math.nan if math.isnan(number) else number)
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        seen = self._seen.get(id(storage))
+        return seen is not None and seen[0]() is storage
+
+    def _storage_of(self, tensor: Tensor) -> Storage:
+        return self.tape.storages[self._seen[id(tensor.untyped_storage())][1]]
+
+    def _ref(self, tensor: Tensor, made: bool = False) -> Ref:
+        if not self._is_known(tensor):
+            self._add_storage(tensor, made)
+        _, index, start = self._seen[id(tensor.untyped_storage())]
+        storage = self.tape.storages[index]
+        offset = int(tensor.storage_offset()) - start
+        layout = Layout(tuple(tensor.shape), tensor.stride(), offset if tensor.numel() else 0)
+        if storage.dtype != tensor.dtype:
+            self.refuse(f"{storage.dtype} memory is viewed as {tensor.dtype}")
+        if storage.source is not None:
+            storage.trainable |= tensor.requires_grad
+            if layout.offset < 0 or layout.offset + layout.extent > storage.size:
+                self.refuse("a view reaches outside the tensor it was made from")
+        return Ref(index, tensor.dtype, layout)
+
+    def _add_storage(self, tensor: Tensor, made: bool) -> None:
+        memory = tensor.untyped_storage()
+        region = Region(None, memory, 0, memory.nbytes())
+        if not made:
+            region = self._regions.get(id(memory), region._replace(source=id(memory)))
+            if id(memory) not in self._regions:
+                self.unlisted.append(region)
+        width = tensor.element_size()
+        storages = self.tape.storages
+        self._seen[id(memory)] = weakref.ref(memory), len(storages), region.start // width
+        storages.append(Storage(tensor.dtype, (region.stop - region.start) // width, region.source))
+
+    def _add_constant(self, tensor: Tensor) -> None:
+        if self._is_known(tensor) or self.refusal is not None:
+            return
+        self._add_storage(tensor, made=True)
+        storage = self._storage_of(tensor)
+        storage.data = to_bytes(tensor.as_strided((storage.size,), (1,), 0))
+        index = len(self.tape.storages) - 1
+        if self._expected is not None and self._expected.storages[index : index + 1] != [storage]:
+            self.divergence = self.divergence or (len(self.tape.entries), user_line())
+
+    def _back_up(self, tensor: Tensor) -> None:
+        self._ref(tensor)
+        storage, memory = self._storage_of(tensor), tensor.untyped_storage()
+        if storage.source is not None and not storage.written:
+            storage.written = True
+            self._backups[memory.data_ptr()] = memory, memory.clone()
+
+    def _check_generator(self) -> None:
+        if not torch.equal(self._rng_state, torch.get_rng_state()):
+            self.refuse("it sets the state of torch's random generator")
+
+    def _refuse_tensors(self, op: OpOverload, tensors: list[Tensor]) -> None:
+        odd = next(tensor for tensor in tensors if not is_plain(tensor))
+        if odd.is_meta:  # Autograd works out shapes with these; they hold no numbers.
+            return
+        kind = "a tensor that is not plain and dense" if odd.is_cpu else f"a {odd.device} tensor"
+        self.refuse(f"{op} uses {kind}, and native code runs on dense CPU tensors only")
+
+
+class _EscapeWatch(TorchFunctionMode):
+    """Tells a recorder of the reads that run no operator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, recorder = getattr(function, "__name__", ""), self.recorder
+        if name in _ESCAPES:
+            recorder.note_read(args[0], shares_memory=name in ("numpy", "__array__", "__dlpack__"))
+        elif name in _CONSTRUCTORS:
+            lists = [arg for arg in (*args, *(kwargs or {}).values()) if type(arg) in (list, tuple)]
+            for tensor in collect(lists, Tensor):
+                recorder.note_read(tensor)
+        taped = len(recorder.tape.entries)
+        result = function(*args, **kwargs or {})
+        if name in _SCALAR_READS and len(recorder.tape.entries) == taped:
+            recorder.note_read(args[0])
+        return result

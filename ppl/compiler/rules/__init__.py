@@ -1,0 +1,14 @@
+"""Rules that state torch's operators, forward and backward, in primitives."""
+
+from ppl.compiler.rules import (  # noqa: F401 (importing a module registers its rules)
+    activations,
+    creation,
+    elementwise,
+    indexing,
+    products,
+    random,
+    reductions,
+)
+from ppl.compiler.rules.table import CONTEXT, find_rule
+
+__all__ = ["CONTEXT", "find_rule"]

@@ -1,0 +1,88 @@
+"""What a recording leaves: the operators that ran, with tensors replaced by references."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl.compiler.layout import Layout
+from ppl.compiler.torch_internals import OpOverload
+
+
+class Ref(NamedTuple):
+    """A tensor, as a view of one of the tape's storages."""
+
+    storage: int
+    dtype: torch.dtype
+    layout: Layout
+
+
+@dataclass(slots=True)
+class Entry:
+    """One operator, or with no ``op`` a read by Python of its one argument."""
+
+    op: OpOverload | None
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any
+    written: list[Ref]
+    line: str = field(default="", compare=False)
+
+
+@dataclass(slots=True)
+class Storage:
+    """The memory behind some tensors.
+
+    ``source`` names memory that existed before the recording. ``data`` holds the bytes of a
+    constant that Python built during it. With neither, a recorded operator made it.
+    """
+
+    dtype: torch.dtype
+    size: int
+    source: Hashable = None
+    data: bytes | None = None
+    written: bool = field(default=False, compare=False)
+    trainable: bool = field(default=False, compare=False)
+
+
+@dataclass
+class Tape:
+    """A recording of one call. ``outputs`` are the leaves of what the call returned."""
+
+    entries: list[Entry] = field(default_factory=list)
+    storages: list[Storage] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+
+
+def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Applies ``replace`` to each ``kind`` among an operator's arguments or results."""
+    if isinstance(tree, kind):
+        return replace(tree)
+    if type(tree) is dict:
+        return {name: substitute(item, kind, replace) for name, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return [substitute(item, kind, replace) for item in tree]
+    return tree
+
+
+def collect(tree: Any, kind: type) -> list[Any]:
+    """Each ``kind`` among an operator's arguments or results, in order."""
+    found: list[Any] = []
+    substitute(tree, kind, found.append)
+    return found
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    """The elements in row-major order, in a form that compares bit for bit."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: bytes, dtype: torch.dtype) -> Tensor:
+    """A flat tensor with a copy of ``data``."""
+    if not data:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=dtype)

@@ -1,0 +1,146 @@
+"""Trial calls that leave no trace, and the proof that one recording stands for all calls."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppl.compiler.arguments import Arguments
+from ppl.compiler.errors import CompileError
+from ppl.compiler.reach import Snapshot
+from ppl.compiler.record import Recorder
+from ppl.compiler.tape import Tape
+from ppl.compiler.torch_internals import tree_flatten
+
+Function = Callable[..., Any]
+
+
+def record(
+    function: Function,
+    arguments: Arguments,
+    snapshot: Snapshot,
+    recorders: list[Recorder],
+    expected: Tape | None = None,
+    draws: dict[int, list[torch.Tensor]] | None = None,
+) -> Any:
+    """Calls ``function`` under a new recorder, which joins ``recorders`` even if it raises."""
+    args, kwargs, regions = arguments.isolated()
+    recorders.append(Recorder([*snapshot.regions, *regions], expected, draws))
+    before = Arguments(args, kwargs, {})
+    result = recorders[-1].run(lambda: function(*args, **kwargs))
+    if Arguments(args, kwargs, {}).scalars != before.scalars:
+        recorders[-1].refuse("it changes a list or dict among its arguments")
+    return result
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().tolist()
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def _differ(state: Any, other: Any) -> bool:
+    with np.printoptions(threshold=10_000):
+        return repr(state) != repr(other)
+
+
+@contextmanager
+def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
+    """Undoes the calls recorded in the block, and refuses them if they changed Python state."""
+    if snapshot.iterator is not None:
+        raise CompileError(
+            f"it can reach the iterator {snapshot.iterator!r}, which compiled code cannot advance; "
+            "pass each batch as an argument"
+        )
+    generators = [random, np.random, *snapshot.generators]
+    states = [_generator_state(generator) for generator in generators]
+    torch_state = torch.get_rng_state()
+    recorders: list[Recorder] = []
+    try:
+        yield recorders
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(f"a trial call raised {type(error).__name__}: {error}") from error
+    finally:
+        changed = snapshot.first_difference(Snapshot(snapshot.roots))
+        if changed is not None:
+            snapshot.restore()
+        for recorder in reversed(recorders):
+            recorder.undo()
+        torch.set_rng_state(torch_state)
+        drew = False
+        for generator, state in zip(generators, states, strict=True):
+            if _differ(state, _generator_state(generator)):
+                _set_generator_state(generator, state)
+                drew = True
+    for recorder in recorders:
+        if recorder.refusal is not None:
+            raise CompileError(recorder.refusal)
+    divergence = recorders[-1].divergence
+    line = f" (at {divergence[1]})" if divergence else _definition(snapshot.roots)
+    if drew:
+        raise CompileError(f"it draws random numbers outside torch's default generator{line}")
+    if changed is not None:
+        raise CompileError(
+            f"each call changes Python state, namely {changed!r}{line}; keep running state in a "
+            "tensor that is updated in place, or pass it as an argument"
+        )
+    if divergence:
+        raise CompileError(
+            f"two calls ran different operators or used different numbers{line}; use torch.where "
+            "instead of a Python branch, and keep changing numbers in tensors"
+        )
+
+
+def _definition(roots: Sequence[object]) -> str:
+    code = getattr(roots[0], "__code__", None)
+    return f" (in the function at {code.co_filename}:{code.co_firstlineno})" if code else ""
+
+
+def record_twice(function: Function, arguments: Arguments, snapshot: Snapshot) -> Recorder:
+    """A recording that a second call, at other draws and after any update, repeats exactly."""
+    with trial(snapshot) as recorders:
+        record(function, arguments, snapshot, recorders)
+        if recorders[0].refusal is None:
+            record(function, arguments, snapshot, recorders, recorders[0].tape)
+    return recorders[0]
+
+
+def accepts_tensors_for_floats(
+    function: Function, arguments: Arguments, snapshot: Snapshot
+) -> bool:
+    """Whether ``function`` gives the same result with scalar tensors for its varying floats."""
+    results = []
+    try:
+        for given in (Arguments(arguments.args, arguments.kwargs, {}), arguments):
+            with trial(snapshot) as recorders:
+                result = record(function, given, snapshot, recorders)
+                results.append([_comparable(leaf) for leaf in tree_flatten(result)[0]])
+    except CompileError:
+        return False
+    return len(results[0]) == len(results[1]) and all(map(_agree, *results))
+
+
+def _comparable(leaf: object) -> object:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _agree(a: object, b: object) -> bool:
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return type(a) is type(b) and a == b
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.allclose(b, 1e-4, 1e-6, equal_nan=True)

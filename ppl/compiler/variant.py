@@ -1,0 +1,142 @@
+"""A program for one signature of a function, connected to the tensors of a call."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl.compiler.arguments import Arguments
+from ppl.compiler.errors import CompileError
+from ppl.compiler.lower import KEY, lower
+from ppl.compiler.program import Program
+from ppl.compiler.reach import Snapshot
+from ppl.compiler.record import Recorder
+from ppl.compiler.tape import Ref
+from ppl.compiler.torch_internals import bump_versions, tree_unflatten
+
+
+class Variant:
+    """A compiled recording. It keeps no argument alive.
+
+    Each of ``feeds`` is a tensor that the function reads and that ``run`` can set for each step.
+    """
+
+    def __init__(
+        self, recorder: Recorder, snapshot: Snapshot, feeds: Sequence[Tensor], hoist: bool
+    ) -> None:
+        self.tape = tape = recorder.tape
+        self._structure = recorder.structure
+        self._anchors = snapshot.anchors, recorder.unlisted
+        sources = {id(region.storage): region.source for region in snapshot.regions}
+        self._feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
+        used = {storage.source: storage for storage in tape.storages if storage.source is not None}
+        floats = [source for source in used if isinstance(source, tuple) and source[0] == "float"]
+        lowered = lower(tape, frozenset([*self._feeds, *floats]))
+        self.random_reads, self.is_random = lowered.random_reads, KEY in lowered.inputs
+        self.program = Program(lowered, [KEY, *self._feeds], hoist)
+        self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
+        self._written = {source for source, storage in used.items() if storage.written}
+        self._arguments: list[tuple[Hashable, int]] = [
+            (source, source[1])
+            for source in used
+            if isinstance(source, tuple) and source[0] != "state"
+        ]
+        self._outputs = [(out.node.dtype, out.layout) for out in lowered.outputs]
+        self._addresses = {region.source: region.address for region in recorder.unlisted}
+        self._snapshot_id: object = None
+        self._key = torch.zeros((), dtype=torch.int64, device="cpu")
+        for source, address in self._addresses.items():
+            self.program.bind(source, address)
+
+    def connect(self, arguments: Arguments, snapshot: Snapshot) -> None:
+        """Points the program at this call's tensors."""
+        moved: dict[Hashable, int] = {}
+        if self._snapshot_id is not snapshot.token:
+            moved = {r.source: r.address for r in snapshot.regions if r.source in self._bytes}
+        for source, position in self._arguments:
+            address = arguments.tensors[position].data_ptr()
+            if address != self._addresses.get(source):
+                moved[source] = address
+        if moved:
+            self._check_overlap(moved)
+            self._addresses.update(moved)
+            for source, address in moved.items():
+                self.program.bind(source, address)
+        self._snapshot_id = snapshot.token
+
+    def _check_overlap(self, moved: Mapping[Hashable, int]) -> None:
+        """State moves between two copies, so a second view of it would see stale numbers."""
+        addresses = {**self._addresses, **moved}
+        for source, start in moved.items():
+            stop = start + self._bytes[source]
+            for other in addresses if source in self._written else self._written:
+                begin = addresses[other]
+                if begin < stop and start < begin + self._bytes[other] and other != source:
+                    raise CompileError("it writes to a tensor that shares memory with an argument")
+
+    def calibrate(self) -> None:
+        """Takes the floats that Python read from native arithmetic instead of torch's.
+
+        The two round differently, and a guard can only compare like with like. The connected
+        tensors must be the recorded ones.
+        """
+        if self.program.reads_floats:
+            outputs = self._new_outputs()  # noqa: F841 (the program writes to them)
+            if self.is_random:
+                self.program.bind(KEY, self._key.data_ptr())
+            self.program.calibrate()
+
+    def _new_outputs(self) -> list[Tensor]:
+        outputs = []
+        for position, (dtype, (shape, strides, _)) in enumerate(self._outputs):
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            self.program.bind(("output", position), outputs[-1].data_ptr())
+        return outputs
+
+    def call(self, snapshot: Snapshot) -> tuple[bool, Any]:
+        """Runs one step; gives whether it was committed, and its result."""
+        program = self.program
+        if self.is_random:
+            program.bind(KEY, self._key.random_().data_ptr())
+        outputs = self._new_outputs()
+        if not program.run(1):
+            return False, None
+        self._note_writes(snapshot)
+        if len(outputs) == 1 and self._structure.is_leaf():
+            return True, outputs[0]
+        supply = iter(outputs)
+        leaves = [next(supply) if isinstance(leaf, Ref) else leaf for leaf in self.tape.outputs]
+        return True, tree_unflatten(leaves, self._structure)
+
+    def run(self, steps: int, snapshot: Snapshot, feeds: Sequence[Tensor]) -> Tensor:
+        """Runs a function whose result is one scalar; gives the results of the committed steps.
+
+        Each step takes one number from torch's generator, so the stream does not depend on how
+        steps are split among calls. A rejected step's number is left to be drawn again.
+        """
+        program, ((dtype, _),) = self.program, self._outputs
+        results = torch.empty(steps, dtype=dtype, device="cpu")
+        program.bind(("output", 0), results.data_ptr())
+        state = torch.get_rng_state()
+        keys = torch.empty(steps * self.is_random, dtype=torch.int64, device="cpu").random_()
+        rows = {
+            source: values
+            for source, values in zip([KEY, *self._feeds], [keys, *feeds], strict=False)
+            if source in self._bytes or (source == KEY and self.is_random)
+        }
+        for source, values in rows.items():
+            program.bind(source, values.data_ptr())
+        try:
+            return results[: program.run(steps)]
+        finally:
+            self._note_writes(snapshot)
+            for source in rows.keys() - {KEY}:
+                program.bind(source, self._addresses[source])
+            if program.committed < steps:
+                torch.set_rng_state(state)
+                keys[: program.committed].random_()
+
+    def _note_writes(self, snapshot: Snapshot) -> None:
+        if self._written and snapshot.leaves:
+            bump_versions(snapshot.leaves)
