@@ -1,8 +1,10 @@
 """Replacing sample sites by auxiliary sites and deterministic maps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
+from ppl.poutine.condition_messenger import ConditionMessenger
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import HANDLER_STACK, Message
 from ppl.poutine.subsample_messenger import _Subsample
@@ -32,11 +34,11 @@ class ReparamMessenger(Messenger):
             return
         name, config = msg["name"], self.config
         reparam = config.get(name) if isinstance(config, Mapping) else config(msg)
-        if reparam is None:
+        if reparam is None or self._will_be_observed(msg):
             return
         if isinstance(reparam, type) or not hasattr(reparam, "apply"):
             raise TypeError(
-                f"Site {name!r} needs a reparameteriser, such as LocScaleReparam(), not {reparam!r}."
+                f"Site {name!r} needs a reparameteriser, like LocScaleReparam(), not {reparam!r}."
             )
         value = msg["value"] if msg["is_observed"] else self._initial_value(msg)
         result = reparam.apply(
@@ -48,12 +50,20 @@ class ReparamMessenger(Messenger):
         if result["is_observed"] or result["value"] is not value:
             msg["value"] = result["value"]
 
+    def _outer_handlers(self, msg: Message) -> Iterator[Messenger]:
+        stack = HANDLER_STACK.get()
+        return takewhile(lambda handler: not handler._hides(msg), stack[stack.index(self) + 1 :])
+
+    def _will_be_observed(self, msg: Message) -> bool:
+        """If so the site must keep its density, which a replaced site has handed on."""
+        return any(
+            isinstance(handler, ConditionMessenger) and msg["name"] in handler.data
+            for handler in self._outer_handlers(msg)
+        )
+
     def _initial_value(self, msg: Message) -> Any:
         """Where an outer ``InitMessenger`` would start the site, so that it can be carried over."""
-        stack = HANDLER_STACK.get()
-        for handler in stack[stack.index(self) + 1 :]:
+        for handler in self._outer_handlers(msg):
             if hasattr(handler, "initial_value"):
                 return handler.initial_value(msg)
-            if handler._hides(msg):
-                break
         return None

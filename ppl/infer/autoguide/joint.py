@@ -1,0 +1,306 @@
+"""Autoguides with one distribution over the concatenation of all unconstrained latents."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppl import poutine, primitives
+from ppl.distributions import (
+    Delta,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Normal,
+    TorchDistribution,
+    TransformedDistribution,
+    constraints,
+)
+from ppl.distributions.transforms import AffineTransform, LowerCholeskyAffine, Transform
+from ppl.distributions.util import eye_like, sum_rightmost
+from ppl.infer.autoguide.base import AutoGuide, Values, Visit
+from ppl.infer.autoguide.initialization import InitFn, init_to_median
+from ppl.infer.autoguide.mean_field import check_init_scale
+from ppl.infer.autoguide.quantiles import site_quantiles
+from ppl.infer.trace_elbo import Trace_ELBO
+from ppl.infer.traceenum_elbo import TraceEnum_ELBO
+from ppl.nn.module import PyroParam
+
+
+class AutoContinuous(AutoGuide):
+    """The base of guides over one flat vector of ``latent_dim`` unconstrained values.
+
+    A subclass defines :meth:`get_posterior`, or :meth:`get_transform` to shape standard noise.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        init_loc_fn: InitFn = init_to_median,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, create_plates=create_plates)
+        self.init_loc_fn = init_loc_fn
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.latent_dim = sum(latent.start.numel() for latent in self._latents)
+        if self.latent_dim == 0:
+            raise RuntimeError(
+                f"{type(self).__name__} found no continuous latent site. Use an empty guide."
+            )
+
+    def _init_loc(self) -> Tensor:
+        """The flat vector of starting values."""
+        return torch.cat([latent.start.reshape(-1) for latent in self._latents])
+
+    def get_base_dist(self) -> TorchDistribution:
+        """The noise that :meth:`get_transform` maps to the posterior."""
+        like = next(self.parameters(), self._latents[0].start)
+        return Normal(like.new_zeros(self.latent_dim), 1.0).to_event(1)
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> Transform:
+        """The bijection from :meth:`get_base_dist` to :meth:`get_posterior`."""
+        raise NotImplementedError(f"{type(self).__name__} has no get_transform().")
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
+        """The distribution of the flat unconstrained vector."""
+        return TransformedDistribution(self.get_base_dist(), self.get_transform(*args, **kwargs))
+
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Draws the flat unconstrained vector, at an auxiliary site."""
+        posterior = self.get_posterior(*args, **kwargs)
+        name = f"_{self._pyro_name}_latent"
+        return primitives.sample(name, posterior, infer={"is_auxiliary": True})
+
+    def _split(self, flat: Tensor, overlap: bool = False) -> Values:
+        """Cuts ``flat`` into each site's unconstrained value.
+
+        Its leading dims are sample dims, or with ``overlap`` the batch dims of outer plates,
+        which already leave room for the site's own.
+        """
+        pieces = flat.split([latent.start.numel() for latent in self._latents], dim=-1)
+        values = {}
+        for latent, piece in zip(self._latents, pieces, strict=True):
+            lead = flat.shape[:-1]
+            if overlap:
+                lead = lead[: max(len(lead) - latent.batch_dim, 0)]
+            if lead.numel() != flat.shape[:-1].numel():
+                raise ValueError(
+                    f"Site {latent.name!r} has {latent.batch_dim} batch dims, which collide with "
+                    "a plate around the guide. Raise max_plate_nesting, or use .to_event()."
+                )
+            values[latent.name] = piece.reshape(lead + latent.start.shape)
+        return values
+
+    def forward(self, *args: Any, **kwargs: Any) -> Values:
+        """Draws every latent site, and returns the values by name."""
+        self._prepare(args, kwargs)
+        pieces = self._split(self.sample_latent(*args, **kwargs), overlap=True)
+        return self._visit(lambda visit: _emit(visit, pieces[visit.latent.name]), args, kwargs)
+
+    def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
+        """The mean and marginal scale of the flat vector, if it is normal."""
+        return None
+
+    def median(self, *args: Any, **kwargs: Any) -> Values:
+        """The image of the posterior's location; for a flow, medians estimated from draws."""
+        with self._summarising(args, kwargs):
+            normal = self._loc_scale(*args, **kwargs)
+            if normal is not None:
+                return self._constrain(self._split(normal[0]), args, kwargs)
+            medians = self.quantiles([0.5], *args, **kwargs)
+            return {name: value[0] for name, value in medians.items()}
+
+    def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> Values:
+        """The marginal quantiles of each site, stacked along a new first dim."""
+        with self._summarising(args, kwargs):
+            normal = self._loc_scale(*args, **kwargs)
+            locs, scales = ({}, {}) if normal is None else map(self._split, normal)
+            normals = {name: (loc, scales[name]) for name, loc in locs.items()}
+
+            def draw_free(count: int) -> Values:
+                return self._split(self.get_posterior(*args, **kwargs).sample(torch.Size([count])))
+
+            return site_quantiles(self, quantiles, normals, draw_free, args, kwargs)
+
+
+def _emit(visit: Visit, whole: Tensor) -> Tensor:
+    free = visit.select(whole)
+    value = visit.constrain(free)
+    if visit.transform is None and visit.mask is None:
+        return visit.emit(value)
+    log_density = -visit.log_jacobian(free, value)
+    if visit.mask is not None:
+        # A joint density cannot leave out masked entries, so they get a standard normal prior.
+        # That keeps their spread finite, and costs nothing at the optimum.
+        cost = sum_rightmost(free.square() + math.log(2 * math.pi), visit.latent.free_event_dim)
+        log_density = torch.where(visit.mask, log_density, cost / 2)
+    return visit.emit(value, log_density)
+
+
+class _AutoGaussian(AutoContinuous):
+    """A normal posterior with the parameters ``loc`` and ``scale``, and perhaps more."""
+
+    scale_constraint = constraints.softplus_positive
+    loc: Tensor
+    scale: Any
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        init_loc_fn: InitFn = init_to_median,
+        init_scale: float = 0.1,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, init_loc_fn, create_plates=create_plates)
+        self._init_scale = check_init_scale(init_scale)
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        start = self._init_loc()
+        self.loc = nn.Parameter(start)
+        self.scale = PyroParam(torch.full_like(start, self._init_scale), self.scale_constraint)
+
+    def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        posterior = self.get_posterior(*args, **kwargs)
+        return posterior.mean, posterior.stddev
+
+
+class AutoDiagonalNormal(_AutoGaussian):
+    """A normal posterior with diagonal covariance."""
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> Transform:
+        return AffineTransform(self.loc, self.scale, event_dim=1)
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
+        return Normal(self.loc, self.scale).to_event(1)
+
+
+class AutoMultivariateNormal(_AutoGaussian):
+    """A normal posterior whose full covariance has the factor ``scale[:, None] * scale_tril``."""
+
+    scale_tril_constraint = constraints.unit_lower_cholesky
+    scale_tril: Any
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        identity = eye_like(self._init_loc(), self.latent_dim)
+        self.scale_tril = PyroParam(identity, self.scale_tril_constraint)
+
+    def _cholesky(self) -> Tensor:
+        return self.scale.unsqueeze(-1) * self.scale_tril
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> Transform:
+        return LowerCholeskyAffine(self.loc, self._cholesky())
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
+        return MultivariateNormal(self.loc, scale_tril=self._cholesky())
+
+
+class AutoLowRankMultivariateNormal(_AutoGaussian):
+    """A normal posterior whose covariance is diagonal plus a matrix of rank ``rank``.
+
+    The rank defaults to the square root of ``latent_dim``.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        init_loc_fn: InitFn = init_to_median,
+        init_scale: float = 0.1,
+        rank: int | None = None,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        if rank is not None and not (isinstance(rank, int) and rank > 0):
+            raise ValueError(f"rank must be a positive integer or None, but got {rank!r}.")
+        super().__init__(model, init_loc_fn, init_scale, create_plates=create_plates)
+        self._init_scale *= 0.5**0.5  # The diagonal and the factor share the starting variance.
+        self.rank = rank
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.rank = self.rank or round(self.latent_dim**0.5)
+        factor = self._init_loc().new_empty(self.latent_dim, self.rank)
+        self.cov_factor = nn.Parameter(factor.normal_(std=self.rank**-0.5))
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> Transform:
+        posterior = self.get_posterior(*args, **kwargs)
+        return LowerCholeskyAffine(posterior.loc, posterior.scale_tril)
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> LowRankMultivariateNormal:
+        scale = self.scale
+        factor = scale.unsqueeze(-1) * self.cov_factor
+        return LowRankMultivariateNormal(self.loc, factor, scale.square())
+
+
+class AutoLaplaceApproximation(AutoContinuous):
+    """Finds the mode in unconstrained space; :meth:`laplace_approximation` adds the spread."""
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.loc = nn.Parameter(self._init_loc())
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
+        return Delta(self.loc, event_dim=1)
+
+    def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self.loc, torch.zeros_like(self.loc)
+
+    def laplace_approximation(self, *args: Any, **kwargs: Any) -> AutoMultivariateNormal:
+        """A normal guide at the present mode, whose precision is the Hessian of the loss there.
+
+        Takes the model's arguments.
+        """
+        with self._summarising(args, kwargs):
+            mode = self.loc.detach().clone()
+        hessian = torch.autograd.functional.hessian(lambda x: self._loss(x, args, kwargs), mode)
+        # With the order reversed, the inverse of the precision's factor is the covariance's.
+        factor, failed_at = torch.linalg.cholesky_ex(hessian.double().flip(0, 1))
+        if failed_at:
+            names = [latent.name for latent in self._latents for _ in range(latent.start.numel())]
+            raise ValueError(
+                f"The loss does not curve upwards at site {names[-int(failed_at)]!r}, so this "
+                "point is no mode. Fit for longer, or give the site a more informative prior."
+            )
+        identity = eye_like(factor, len(mode))
+        cholesky = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
+        return LaplacePosterior(self, mode, cholesky.to(mode.dtype))
+
+    def _loss(self, flat: Tensor, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        def guide(*args: Any, **kwargs: Any) -> None:
+            pieces = self._split(flat)
+            self._visit(lambda visit: _emit(visit, pieces[visit.latent.name]), args, kwargs)
+
+        with poutine.block():
+            trace = poutine.trace(self.model).get_trace(*args, **kwargs)
+            for name, site in trace.nodes.items():
+                for frame in site.get("cond_indep_stack", ()):
+                    if frame.size != (frame.full_size or frame.size):
+                        raise ValueError(
+                            f"Site {name!r} is in the subsampled plate {frame.name!r}, so the "
+                            "Hessian would be that of one minibatch. Pass arguments with which "
+                            "the model uses all rows."
+                        )
+            enumerated = any(
+                site.get("infer", {}).get("enumerate") for site in trace.nodes.values()
+            )
+            elbo = TraceEnum_ELBO() if enumerated else Trace_ELBO()
+            return elbo.differentiable_loss(self.model, guide, *args, **kwargs)
+
+
+class LaplacePosterior(AutoMultivariateNormal):
+    """The result of a Laplace approximation. It holds buffers, and nothing to train."""
+
+    def __init__(self, source: AutoContinuous, loc: Tensor, cholesky: Tensor) -> None:
+        super().__init__(source.model, create_plates=source.create_plates)
+        self._latents, self._followed = source._latents, source._followed
+        self.latent_dim, self._ready = source.latent_dim, True
+        scale = cholesky.norm(dim=-1)
+        self.register_buffer("loc", loc)
+        self.register_buffer("scale", scale)
+        self.register_buffer("scale_tril", cholesky / scale.unsqueeze(-1))
