@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from ppl import distributions, nn, poutine, settings
-from ppl.poutine import condition, do
+from ppl.poutine import condition, do, markov
 from ppl.primitives import (
     clear_param_store,
     deterministic,
@@ -34,6 +34,7 @@ __all__ = [
     "enable_validation",
     "factor",
     "get_param_store",
+    "markov",
     "module",
     "nn",
     "param",

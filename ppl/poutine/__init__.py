@@ -1,5 +1,6 @@
 """Effect handlers: the ways to record a program and to change what its statements do."""
 
+from ppl.poutine.enum_messenger import enum
 from ppl.poutine.handlers import (
     block,
     broadcast,
@@ -19,6 +20,7 @@ from ppl.poutine.handlers import (
     trace,
     uncondition,
 )
+from ppl.poutine.markov_messenger import markov
 from ppl.poutine.messenger import Messenger, unwrap
 from ppl.poutine.runtime import NonlocalExit, effectful, get_mask
 from ppl.poutine.trace_struct import Trace
@@ -34,12 +36,14 @@ __all__ = [
     "do",
     "effectful",
     "enable_validation",
+    "enum",
     "equalize",
     "escape",
     "get_mask",
     "infer_config",
     "is_validation_enabled",
     "lift",
+    "markov",
     "mask",
     "queue",
     "reparam",

@@ -1,0 +1,37 @@
+"""Inference: objectives, the optimisation loop, and prediction."""
+
+from ppl.infer import autoguide, reparam
+from ppl.infer.discrete import infer_discrete
+from ppl.infer.elbo import ELBO
+from ppl.infer.enum import config_enumerate
+from ppl.infer.predictive import Predictive, log_likelihood
+from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
+from ppl.infer.svi import SVI
+from ppl.infer.trace_elbo import JitTrace_ELBO, Trace_ELBO
+from ppl.infer.trace_mean_field_elbo import JitTraceMeanField_ELBO, TraceMeanField_ELBO
+from ppl.infer.traceenum_elbo import JitTraceEnum_ELBO, TraceEnum_ELBO
+from ppl.infer.tracegraph_elbo import JitTraceGraph_ELBO, TraceGraph_ELBO
+from ppl.infer.util import enable_validation, is_validation_enabled
+
+__all__ = [
+    "ELBO",
+    "SVI",
+    "JitRenyiELBO",
+    "JitTraceEnum_ELBO",
+    "JitTraceGraph_ELBO",
+    "JitTraceMeanField_ELBO",
+    "JitTrace_ELBO",
+    "Predictive",
+    "RenyiELBO",
+    "TraceEnum_ELBO",
+    "TraceGraph_ELBO",
+    "TraceMeanField_ELBO",
+    "Trace_ELBO",
+    "autoguide",
+    "config_enumerate",
+    "enable_validation",
+    "infer_discrete",
+    "is_validation_enabled",
+    "log_likelihood",
+    "reparam",
+]

@@ -1,0 +1,113 @@
+"""What the objectives read from a sample site."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributions as td
+from torch import Tensor
+
+from ppl.distributions import ExpandedDistribution, MaskedDistribution
+from ppl.distributions.score_parts import Mask, ScoreParts
+from ppl.distributions.util import (
+    broadcast_shape,
+    masked_log_prob,
+    masked_score_parts,
+    scale_and_mask,
+)
+from ppl.ops.factors import Plate
+from ppl.poutine.indep_messenger import CondIndepStackFrame
+from ppl.poutine.runtime import Message
+from ppl.poutine.trace_struct import Trace
+from ppl.poutine.util import site_is_subsample
+
+_Score = TypeVar("_Score", Tensor, ScoreParts)
+
+
+def sample_sites(trace: Trace) -> dict[str, Message]:
+    """The sample sites of a trace, but for plate indices and wholly masked observations."""
+    return {
+        name: site
+        for name, site in trace.nodes.items()
+        if site["type"] == "sample"
+        and not site_is_subsample(site)
+        and not (site["is_observed"] and _is_switched_off(site))
+    }
+
+
+def _is_switched_off(site: Message) -> bool:
+    fn = site["fn"]
+    return site["mask"] is False or (isinstance(fn, MaskedDistribution) and fn._mask is False)
+
+
+def plates_of(site: Message) -> frozenset[Plate]:
+    """The vectorized plates around a site."""
+    return frozenset(Plate(f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
+
+
+def is_subsampled(frame: CondIndepStackFrame) -> bool:
+    """Whether a plate covers a minibatch only."""
+    return frame.full_size is not None and frame.full_size != frame.size
+
+
+def batch_shape_of(site: Message) -> tuple[int, ...]:
+    """The shape that a site's scaled and masked log density will have."""
+    fn = site["fn"]
+    shape = getattr(fn, "batch_shape", ())
+    value = getattr(site["value"], "shape", ())
+    value = value[: max(len(value) - len(getattr(fn, "event_shape", ())), 0)]
+    for other in (value, getattr(site["mask"], "shape", ()), getattr(site["scale"], "shape", ())):
+        if other and other != shape:
+            shape = broadcast_shape(shape, other)
+    return tuple(shape)
+
+
+def plate_shape(site: Message) -> tuple[int, ...]:
+    """The batch shape of a site without its enumeration dims."""
+    depth = max((-plate.dim for plate in plates_of(site)), default=0)
+    return ((1,) * depth + batch_shape_of(site))[-depth:] if depth else ()
+
+
+def unwrap(fn: Any) -> Any:
+    """Strips the wrappers that change only the shape or the mask of a distribution."""
+    while isinstance(fn, td.Independent | MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def split_mask(site: Message) -> tuple[td.Distribution, Mask]:
+    """Returns the distribution without ``.mask()``, and all masks on the site as one."""
+    fn, mask = site["fn"], True if site["mask"] is None else site["mask"]
+    while isinstance(fn, MaskedDistribution):
+        fn, mask = fn.base_dist, fn._mask & mask
+    return fn, mask
+
+
+def log_density(site: Message, value: Tensor | None = None) -> Tensor:
+    """The masked, unscaled log density of a site, at its own value or at ``value``."""
+    return _score(masked_log_prob, site, site["value"] if value is None else value)
+
+
+def score_parts(site: Message) -> ScoreParts:
+    """The masked, unscaled terms that a draw adds to a gradient estimator."""
+    return _score(masked_score_parts, site, site["value"])
+
+
+def scaled(tensor: Tensor, site: Message) -> Tensor:
+    """Applies a site's scale to its masked log density."""
+    scale = site["scale"]
+    return scale_and_mask(tensor, scale, site["mask"] if isinstance(scale, Tensor) else None)
+
+
+def _score(scorer: Callable[..., _Score], site: Message, value: Tensor) -> _Score:
+    fn = site["fn"]
+    try:
+        if isinstance(fn, td.Distribution):  # Its arguments were a sample shape.
+            return scorer(fn, value, site["mask"])
+        if not hasattr(fn, "log_prob"):
+            raise ValueError(f"{fn!r} has no log_prob, so it cannot take part in inference.")
+        return scorer(fn, value, site["mask"], *site["args"], **site["kwargs"])
+    except (ValueError, RuntimeError):
+        trace = Trace()
+        trace.add_node(site["name"], **site)
+        with trace.scoring(site["name"]):
+            raise

@@ -1,0 +1,103 @@
+"""Follows which marked tensors every other tensor may depend on."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# After these, values live on in Python numbers or in shapes, where they cannot be followed.
+_ESCAPES = re.compile(
+    "__(array|bool|complex|contains|dlpack|float|index|int)__|allclose|arange|argwhere|bincount|"
+    "equal|is_nonzero|item|masked_select|nonzero|numpy|repeat_interleave|tolist|unique.*"
+)
+_WRITES = re.compile("__(i(add|and|floordiv|mod|mul|or|pow|sub|truediv|xor)|setitem)__|.*[^_]_")
+
+
+def _leaves(nest: object) -> Iterator[object]:
+    if isinstance(nest, list | tuple):
+        for item in nest:
+            yield from _leaves(item)
+    else:
+        yield nest
+
+
+def _is_library_check() -> bool:
+    """Whether the tensor that is being read is read by a distribution or a handler.
+
+    They read bools only to raise or warn, which steers no healthy run.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return module.startswith(("ppl.", "torch.distributions."))
+
+
+def _escapes(name: str, args: tuple[object, ...]) -> bool:
+    if name == "__getitem__":
+        return any(isinstance(key, Tensor) and key.dtype == torch.bool for key in _leaves(args[1]))
+    return bool(_ESCAPES.fullmatch(name)) or (name == "where" and len(args) == 1)
+
+
+class ProvenanceTracker(TorchFunctionMode):
+    """While active, passes sources on from the inputs of each torch call to its outputs.
+
+    A set of sources is a bit mask. The answer may have too many sources, but never too few,
+    provided that ``escaped`` is counted for everything computed after it was read.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.escaped = 0
+        # Keyed by id; each entry holds its object, so that the id is not used again.
+        self._computed: dict[int, tuple[int, Tensor]] = {}
+        self._written: dict[int, tuple[int, object]] = {}
+
+    def mark(self, tensor: Tensor, sources: int) -> None:
+        """Adds to the sources of ``tensor``."""
+        self._computed[id(tensor)] = self.sources(tensor) | sources, tensor
+
+    def sources(self, tensor: Tensor) -> int:
+        """Returns the sources that reached ``tensor`` through torch calls."""
+        found = self._computed.get(id(tensor), (0,))[0]
+        if self._written and tensor.layout == torch.strided:
+            found |= self._written.get(id(tensor.untyped_storage()), (0,))[0]
+        return found
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        inputs, sources = [], 0
+        for leaf in _leaves([args, list(kwargs.values())]):
+            if isinstance(leaf, Tensor):
+                inputs.append(leaf)
+                sources |= self.sources(leaf)
+            elif isinstance(leaf, slice):
+                for bound in (leaf.start, leaf.stop, leaf.step):
+                    self.escaped |= self.sources(bound) if isinstance(bound, Tensor) else 0
+        if not sources:
+            return result
+
+        name = getattr(func, "__name__", "")
+        if _escapes(name, args) and not (name == "__bool__" and _is_library_check()):
+            self.escaped |= sources
+        in_place = _WRITES.fullmatch(name)
+        for target in _leaves(args[:1] if in_place else kwargs.get("out")):
+            if isinstance(target, Tensor) and target.layout == torch.strided:
+                storage = target.untyped_storage()  # Views of the target change with it.
+                self._written[id(storage)] = sources, storage
+        for output in _leaves(result):
+            if isinstance(output, Tensor) and (in_place or all(output is not x for x in inputs)):
+                self._computed[id(output)] = sources, output
+        return result
