@@ -17,7 +17,7 @@ from ppl.params import get_param_store, param_with_module_name
 from ppl.params.values import InitialValue
 from ppl.poutine.observations import as_mask, as_observation, as_tensor
 from ppl.poutine.plate_messenger import PlateMessenger
-from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, new_message
+from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, evaluate, new_message
 from ppl.poutine.util import enable_validation
 
 __all__ = [
@@ -41,7 +41,7 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 def sample(
     name: str,
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | torch.distributions.Distribution,
     *args: Any,
     obs: Any = None,
     obs_mask: Any = None,
@@ -61,7 +61,7 @@ def sample(
         raise TypeError(f"The first argument of ppl.sample is the site's name, but got {name!r}.")
     if missing not in ("error", "skip"):
         raise ValueError(f"Site {name!r} got missing={missing!r}. Choose 'error' or 'skip'.")
-    if isinstance(fn, type) or not (callable(fn) or (obs is not None and hasattr(fn, "log_prob"))):
+    if isinstance(fn, type) or not (callable(fn) or hasattr(fn, "log_prob")):
         raise TypeError(
             f"Site {name!r} needs a distribution from ppl.distributions, such as "
             f"dist.Normal(0.0, 1.0), but got {fn!r}."
@@ -72,7 +72,7 @@ def sample(
         return _impute(name, fn, obs, obs_mask, *args, infer=infer, missing=missing, **kwargs)
     if not am_i_wrapped():
         if obs is None:
-            return fn(*args, **kwargs)
+            return evaluate(fn, args, kwargs)
         warnings.warn(
             f"Site {name!r} observes a value outside of inference, which has no effect.",
             RuntimeWarning,
@@ -229,17 +229,14 @@ def module(name: str, nn_module: _Module, update_module_params: bool = False) ->
         for key in owner._buffers:
             store.adopt_buffer(prefix + key, owner, key)
         for key, leaf in owner._parameters.items():
-            if leaf is None or not leaf.requires_grad:
+            if leaf is None:
                 continue
+            full_name = prefix + key
             if id(leaf) not in values:
-                full_name = prefix + key
-                if (
-                    not update_module_params
-                    or full_name not in store
-                    or store.is_unclaimed(full_name)
-                ):
+                replaceable = update_module_params and full_name in store
+                if store.is_unclaimed(full_name) or (leaf.requires_grad and not replaceable):
                     store.adopt(full_name, leaf, owner, share=False)
-                values[id(leaf)] = param(full_name, leaf)
+                values[id(leaf)] = param(full_name, leaf) if leaf.requires_grad else leaf
             if update_module_params:
                 _set_parameter(owner, key, values[id(leaf)])
     return nn_module

@@ -95,10 +95,9 @@ class PyroModule(nn.Module):
         for known in base.__subclasses__():
             if vars(known).get("_pyro_base") is base:
                 return known
-        members: dict[str, Any] = {"_pyro_base": base, "__module__": __name__}
-        if issubclass(base, nn.Sequential | nn.ModuleList):
-            members["__getitem__"] = _slicing_in_place(base)
-        return type(f"Pyro{base.__name__}", (base, PyroModule), members)
+        mixins = (_Positional,) if issubclass(base, nn.Sequential | nn.ModuleList) else ()
+        members = {"_pyro_base": base, "__module__": __name__}
+        return type(f"Pyro{base.__name__}", (*mixins, base, PyroModule), members)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(protocol)
@@ -124,6 +123,10 @@ class PyroModule(nn.Module):
         return f"{self._pyro_name}.{name}" if self._pyro_name else name
 
     def _join_tree(self, name: str, tree: _Tree) -> None:
+        if name != self._pyro_name:  # Its old names must not stay taken.
+            for key, leaf in self._parameters.items():
+                if leaf is not None:
+                    self._release(key.removesuffix("_unconstrained"), leaf)
         self._pyro_name, self._pyro_tree = name, tree
         for key, child in self._modules.items():
             if isinstance(child, PyroModule):
@@ -298,22 +301,31 @@ def _new_mixed(base: type[nn.Module]) -> nn.Module:
     return object.__new__(PyroModule.__class_getitem__(base))
 
 
-def _slicing_in_place(base: Any) -> Callable[[Any, int | slice], Any]:
-    """A ``__getitem__`` whose slices are plain containers; a PyroModule would rename the items."""
+class _Positional:
+    """Keeps the names of a list's items equal to their positions."""
 
-    def getitem(self: Any, index: int | slice) -> Any:
+    def __getitem__(self: Any, index: int | slice) -> Any:
         if not isinstance(index, slice):
-            return base.__getitem__(self, index)
-        items = list(self._modules.values())[index]
+            return _torch_list(self).__getitem__(index)
+        items = list(self._modules.values())[index]  # A new PyroModule would rename them.
         return nn.Sequential(*items) if isinstance(self, nn.Sequential) else nn.ModuleList(items)
 
-    return getitem
+    def __delitem__(self: Any, index: int | slice) -> None:
+        _torch_list(self).__delitem__(index)
+        self._join_tree(self._pyro_name, self._pyro_tree)
+
+    def insert(self: Any, index: int, module: nn.Module) -> Any:
+        result = _torch_list(self).insert(index, module)
+        self._join_tree(self._pyro_name, self._pyro_tree)
+        return result
 
 
-class PyroModuleList(nn.ModuleList, PyroModule):
+def _torch_list(items: _Positional) -> Any:
+    return super(_Positional, items)
+
+
+class PyroModuleList(_Positional, nn.ModuleList, PyroModule):
     """A ``torch.nn.ModuleList`` whose items are named by their position."""
-
-    __getitem__ = _slicing_in_place(nn.ModuleList)
 
 
 def to_pyro_module_(m: nn.Module, recurse: bool = True) -> None:

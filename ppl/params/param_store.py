@@ -246,8 +246,8 @@ class ParamStoreDict:
         """Registers a module's own unconstrained ``leaf``, and returns the one it should use.
 
         A value that the store already has, from a checkpoint say, is copied into ``leaf``. If
-        another live module holds the name, this warns; with ``share`` it returns that module's
-        leaf, and otherwise the name passes to ``leaf``.
+        another module holds the name, this warns. With ``share`` it returns that module's leaf,
+        and a module that is gone simply bequeaths its value; without, the name passes to ``leaf``.
         """
         contents = self._contents
         entry = contents.entries.get(name)
@@ -258,11 +258,13 @@ class ParamStoreDict:
             if entry.owner is not None and entry.owner() is owner:  # It has a new parameter.
                 contents.put(name, entry._replace(leaf=leaf, constraint=constraint))
                 return leaf
-            taken = _has_live_owner(entry)
+            taken = _has_live_owner(entry) if share else entry.owner is not None
             if share or not taken:
                 _check_fit(f"Parameter {name!r} of {type(owner).__name__}", leaf, constraint, entry)
             if taken:
-                outcome = "both now share the first one's values" if share else "only it is trained"
+                outcome = (
+                    "both now share the first one's values" if share else "it replaces the first"
+                )
                 warnings.warn(
                     f"Parameter {name!r} belongs to another module or guide, and a second "
                     f"{type(owner).__name__} declares it: {outcome}. Give the modules different "
@@ -367,8 +369,10 @@ class ParamStoreDict:
         """
         contents = self._contents
         for name, (value, constraint, _) in self._parse(state).items():
-            if name in contents.entries:
-                _overwrite(contents.entries[name].leaf, value)
+            if (live := contents.entries.get(name)) is not None:
+                _overwrite(live.leaf, value)
+                if live.owner is not None and live.owner() is None:  # It is for the next module.
+                    contents.put(name, live._replace(owner=None))
             else:
                 contents.put(name, _Entry(value.detach().clone().requires_grad_(), constraint))
         live_buffers = dict(self.named_buffers())

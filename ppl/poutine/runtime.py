@@ -64,10 +64,17 @@ def new_message(
     }
 
 
+def evaluate(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a site's function, or draws from one of torch's own distributions."""
+    if not callable(fn):
+        fn = fn.rsample if getattr(fn, "has_rsample", False) else fn.sample
+    return fn(*args, **kwargs)
+
+
 def default_process_message(msg: Message) -> None:
     """Calls the site's function, unless the site already has its value."""
     if msg["value"] is None and not (msg["done"] or msg["is_observed"]):
-        msg["value"] = msg["fn"](*msg["args"], **msg["kwargs"])
+        msg["value"] = evaluate(msg["fn"], msg["args"], msg["kwargs"])
     elif msg["is_observed"] and "missing" in msg:
         skip_missing(msg)  # Only now is it settled which data the site observes.
     msg["done"] = True

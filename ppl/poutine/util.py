@@ -6,7 +6,7 @@ from typing import Any
 
 from ppl import settings
 from ppl.distributions import Unit
-from ppl.poutine.runtime import Message
+from ppl.poutine.runtime import Message, evaluate
 from ppl.poutine.subsample_messenger import _Subsample
 from ppl.poutine.trace_struct import Trace
 
@@ -69,7 +69,9 @@ def enum_extend(trace: Trace, msg: Message, num_samples: int | None = None) -> I
 def mc_extend(trace: Trace, msg: Message, num_samples: int | None = None) -> Iterator[Trace]:
     """``num_samples`` copies of ``trace`` (one by default), each extended by a draw at a site."""
     count = 1 if num_samples is None or num_samples < 0 else num_samples
-    return _extend(trace, msg, (msg["fn"](*msg["args"], **msg["kwargs"]) for _ in range(count)))
+    return _extend(
+        trace, msg, (evaluate(msg["fn"], msg["args"], msg["kwargs"]) for _ in range(count))
+    )
 
 
 def _extend(trace: Trace, msg: Message, values: Iterable[Any]) -> Iterator[Trace]:
