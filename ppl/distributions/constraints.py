@@ -51,6 +51,13 @@ class _Integer(Constraint):
         return value % 1 == 0
 
 
+class _LessThanEq(less_than):
+    """Numbers up to and including a bound."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return value <= self.upper_bound
+
+
 class _OrderedVector(Constraint):
     """Vectors that increase strictly."""
 

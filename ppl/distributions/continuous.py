@@ -1,165 +1,376 @@
-"""Torch's distributions, with ppl's methods."""
+"""Torch's distributions of real scalars.
 
+A constructor is overridden to make it cheaper, and a density where torch's fails in float32.
+"""
+
+import math
+from typing import Any, Self
+
+import torch
 import torch.distributions as td
+from torch import Tensor
+from torch.distributions.utils import lazy_property
 
-from ppl.distributions.torch_distribution import TorchDistribution
+from ppl.distributions import constraints, densities
+from ppl.distributions.family import BinaryFamily, Real, ScalarFamily, as_parameter
+from ppl.distributions.numerics import widen
+from ppl.distributions.torch_distribution import SCALAR, Shape
+from ppl.distributions.transformed import TransformedDistribution
+from ppl.distributions.validation import check_parameter
 
+# ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
 
-class Bernoulli(td.Bernoulli, TorchDistribution):
-    """See :class:`torch.distributions.Bernoulli`."""
+_LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
-class Beta(td.Beta, TorchDistribution):
-    """See :class:`torch.distributions.Beta`."""
+def _normal_log_prob(z: Tensor, scale: Tensor, log_normalizer: float = _LOG_SQRT_2PI) -> Tensor:
+    return torch.sub(-log_normalizer - scale.log(), z * z, alpha=0.5)
 
 
-class Binomial(td.Binomial, TorchDistribution):
-    """See :class:`torch.distributions.Binomial`."""
+class Normal(td.Normal, ScalarFamily):
+    """The normal distribution with mean ``loc`` and standard deviation ``scale``."""
 
+    def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = self._prepare(validate_args, loc=loc, scale=scale)
 
-class Categorical(td.Categorical, TorchDistribution):
-    """See :class:`torch.distributions.Categorical`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._checked(value, self.loc.dtype)
+        return _normal_log_prob((value - self.loc) / self.scale, self.scale)
 
 
-class Cauchy(td.Cauchy, TorchDistribution):
-    """See :class:`torch.distributions.Cauchy`."""
+class Cauchy(td.Cauchy, ScalarFamily):
+    """The Cauchy distribution with median ``loc`` and half width ``scale``."""
 
+    def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = self._prepare(validate_args, loc=loc, scale=scale)
 
-class Chi2(td.Chi2, TorchDistribution):
-    """See :class:`torch.distributions.Chi2`."""
 
+class Laplace(td.Laplace, ScalarFamily):
+    """The double exponential distribution around ``loc``."""
 
-class ContinuousBernoulli(td.ContinuousBernoulli, TorchDistribution):
-    """See :class:`torch.distributions.ContinuousBernoulli`."""
+    def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = self._prepare(validate_args, loc=loc, scale=scale)
 
 
-class Dirichlet(td.Dirichlet, TorchDistribution):
-    """See :class:`torch.distributions.Dirichlet`."""
+class Exponential(td.Exponential, ScalarFamily):
+    """The exponential distribution with mean ``1 / rate``."""
 
+    def __init__(self, rate: Real, validate_args: bool | None = None) -> None:
+        (self.rate,) = self._prepare(validate_args, rate=rate)
 
-class Exponential(td.Exponential, TorchDistribution):
-    """See :class:`torch.distributions.Exponential`."""
 
+class Uniform(td.Uniform, ScalarFamily):
+    """The uniform distribution on the closed interval from ``low`` to ``high``."""
 
-class FisherSnedecor(td.FisherSnedecor, TorchDistribution):
-    """See :class:`torch.distributions.FisherSnedecor`."""
+    arg_constraints = {"low": constraints.real, "high": constraints.real}
 
+    def __init__(self, low: Real, high: Real, validate_args: bool | None = None) -> None:
+        self.low, self.high = self._prepare(validate_args, low=low, high=high)
+        # Bounds that were not broadcast still fit when a plate is subsampled.
+        low = low if isinstance(low, Tensor | int | float) else self.low
+        high = high if isinstance(high, Tensor | int | float) else self.high
+        self._support = constraints.interval(low, high)
+        if self._validate_args:
+            check_parameter(self, "high - low", high - low, constraints.positive)
 
-class Gamma(td.Gamma, TorchDistribution):
-    """See :class:`torch.distributions.Gamma`."""
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return self._support
 
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._expand_parameters(batch_shape, _instance, _support=self._support)
 
-class GeneralizedPareto(td.GeneralizedPareto, TorchDistribution):
-    """See :class:`torch.distributions.GeneralizedPareto`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._checked(value, self.low.dtype)
+        inside = (self.low <= value) & (value <= self.high)
+        return torch.where(inside, -(self.high - self.low).log(), -math.inf)
 
 
-class Geometric(td.Geometric, TorchDistribution):
-    """See :class:`torch.distributions.Geometric`."""
+class Gamma(td.Gamma, ScalarFamily):
+    """The gamma distribution with mean ``concentration / rate``."""
 
+    def __init__(self, concentration: Real, rate: Real, validate_args: bool | None = None) -> None:
+        self.concentration, self.rate = self._prepare(
+            validate_args, concentration=concentration, rate=rate
+        )
 
-class Gumbel(td.Gumbel, TorchDistribution):
-    """See :class:`torch.distributions.Gumbel`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.gamma, value, self.concentration, self.rate)
 
 
-class HalfCauchy(td.HalfCauchy, TorchDistribution):
-    """See :class:`torch.distributions.HalfCauchy`."""
+class Chi2(td.Chi2, Gamma):
+    """The chi-squared distribution with ``df`` degrees of freedom."""
 
+    def __init__(self, df: Real, validate_args: bool | None = None) -> None:
+        (df,) = self._prepare(validate_args, df=df)
+        self.concentration, self.rate = df / 2, torch.full_like(df, 0.5)
 
-class HalfNormal(td.HalfNormal, TorchDistribution):
-    """See :class:`torch.distributions.HalfNormal`."""
 
+class Beta(td.Beta, ScalarFamily):
+    """The beta distribution with mean ``concentration1 / (concentration1 + concentration0)``."""
 
-class InverseGamma(td.InverseGamma, TorchDistribution):
-    """See :class:`torch.distributions.InverseGamma`."""
+    def __init__(
+        self, concentration1: Real, concentration0: Real, validate_args: bool | None = None
+    ) -> None:
+        pair = self._prepare(
+            validate_args, concentration1=concentration1, concentration0=concentration0
+        )
+        self._dirichlet = td.Dirichlet(torch.stack(pair, -1), validate_args=False)
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.beta, value, *self._dirichlet.concentration.unbind(-1))
+
 
-class Kumaraswamy(td.Kumaraswamy, TorchDistribution):
-    """See :class:`torch.distributions.Kumaraswamy`."""
+class StudentT(td.StudentT, ScalarFamily):
+    """Student's t distribution with ``df`` degrees of freedom."""
+
+    def __init__(
+        self, df: Real, loc: Real = 0.0, scale: Real = 1.0, validate_args: bool | None = None
+    ) -> None:
+        self.df, self.loc, self.scale = self._prepare(validate_args, df=df, loc=loc, scale=scale)
+        # The normaliser is costly, and one df commonly serves a whole batch.
+        self._unbroadcast_df = (
+            self.df.new_full((), df)
+            if isinstance(df, int | float)
+            else as_parameter(self, "df", df)
+        )
+
+    @lazy_property
+    def _chi2(self) -> td.Chi2:
+        return Chi2(self.df, validate_args=False)
 
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._expand_parameters(batch_shape, _instance, _unbroadcast_df=self._unbroadcast_df)
 
-class LKJCholesky(td.LKJCholesky, TorchDistribution):
-    """See :class:`torch.distributions.LKJCholesky`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = (self._checked(value, self.loc.dtype) - self.loc) / self.scale
+        df = self._unbroadcast_df
+        peak = densities.student_t_peak(widen(df), 1).to(z.dtype)
+        return peak - self.scale.log() - (df + 1) / 2 * (z * z / df).log1p()
 
 
-class Laplace(td.Laplace, TorchDistribution):
-    """See :class:`torch.distributions.Laplace`."""
+class FisherSnedecor(td.FisherSnedecor, ScalarFamily):
+    """The F distribution with ``df1`` and ``df2`` degrees of freedom."""
 
+    def __init__(self, df1: Real, df2: Real, validate_args: bool | None = None) -> None:
+        self.df1, self.df2 = self._prepare(validate_args, df1=df1, df2=df2)
+        self._gamma1, self._gamma2 = (Gamma(df / 2, df, False) for df in (self.df1, self.df2))
 
-class LogNormal(td.LogNormal, TorchDistribution):
-    """See :class:`torch.distributions.LogNormal`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.fisher_snedecor, value, self.df1, self.df2)
 
 
-class LogisticNormal(td.LogisticNormal, TorchDistribution):
-    """See :class:`torch.distributions.LogisticNormal`."""
+class GeneralizedPareto(td.GeneralizedPareto, ScalarFamily):
+    """The distribution of excesses over ``loc``, with tail index ``concentration``."""
 
+    def __init__(
+        self, loc: Real, scale: Real, concentration: Real, validate_args: bool | None = None
+    ) -> None:
+        self.loc, self.scale, self.concentration = self._prepare(
+            validate_args, loc=loc, scale=scale, concentration=concentration
+        )
 
-class LowRankMultivariateNormal(td.LowRankMultivariateNormal, TorchDistribution):
-    """See :class:`torch.distributions.LowRankMultivariateNormal`."""
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(
+            densities.generalized_pareto, value, self.loc, self.scale, self.concentration
+        )
 
 
-class MixtureSameFamily(td.MixtureSameFamily, TorchDistribution):
-    """See :class:`torch.distributions.MixtureSameFamily`."""
+class VonMises(td.VonMises, ScalarFamily):
+    """The circular analogue of the normal distribution, centred at the angle ``loc``."""
 
+    def __init__(self, loc: Real, concentration: Real, validate_args: bool | None = None) -> None:
+        self.loc, self.concentration = self._prepare(
+            validate_args, loc=loc, concentration=concentration
+        )
 
-class Multinomial(td.Multinomial, TorchDistribution):
-    """See :class:`torch.distributions.Multinomial`."""
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._expand_parameters(batch_shape, _instance)
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.von_mises, value, self.loc, self.concentration)
 
-class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
-    """See :class:`torch.distributions.MultivariateNormal`."""
 
+class ContinuousBernoulli(BinaryFamily, td.ContinuousBernoulli, ScalarFamily):
+    """The distribution on the unit interval with density proportional to ``exp(logits * x)``."""
 
-class NegativeBinomial(td.NegativeBinomial, TorchDistribution):
-    """See :class:`torch.distributions.NegativeBinomial`."""
+    def __init__(
+        self,
+        probs: Real | None = None,
+        logits: Real | None = None,
+        lims: tuple[float, float] = (0.499, 0.501),
+        validate_args: bool | None = None,
+    ) -> None:
+        self._prepare_chance(validate_args, probs, logits)
+        self._lims = lims
 
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        new = super().expand(batch_shape, _instance)
+        new._lims = self._lims
+        return new
 
-class Normal(td.Normal, TorchDistribution):
-    """See :class:`torch.distributions.Normal`."""
+    def _wide_logits(self) -> Tensor:
+        if self._is_logits:
+            return widen(self._param)
+        log_p, log_q = self._wide_log_chances()
+        return (log_p - log_q).nan_to_num(math.nan, posinf=700.0, neginf=-700.0)
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._checked(value, self._param.dtype)
+        log_prob = densities.continuous_bernoulli(widen(value), self._wide_logits())
+        return log_prob.to(torch.promote_types(value.dtype, self._param.dtype))
 
-class OneHotCategorical(td.OneHotCategorical, TorchDistribution):
-    """See :class:`torch.distributions.OneHotCategorical`."""
+    def icdf(self, value: Tensor) -> Tensor:
+        logits, level = self._wide_logits(), widen(value)
+        flat, rising = logits.abs() < 1e-6, logits > 0
+        slope = torch.where(flat, -1.0, -logits.abs())
+        falling = (torch.where(rising, 1 - level, level) * slope.expm1()).log1p() / slope
+        curved = torch.where(rising, 1 - falling, falling).clamp(0, 1)
+        return torch.where(flat, level + logits * level * (1 - level) / 2, curved).to(value.dtype)
 
 
-class OneHotCategoricalStraightThrough(td.OneHotCategoricalStraightThrough, TorchDistribution):
-    """See :class:`torch.distributions.OneHotCategoricalStraightThrough`."""
+class _TransformedFamily(TransformedDistribution, ScalarFamily):
+    """A named family that torch samples by transforming another."""
 
+    def _build(self, base_dist: td.Distribution, *transforms: td.Transform) -> None:
+        self.base_dist, self.transforms = base_dist, list(transforms)
 
-class Pareto(td.Pareto, TorchDistribution):
-    """See :class:`torch.distributions.Pareto`."""
 
+class LogNormal(td.LogNormal, _TransformedFamily):
+    """The distribution of ``exp(x)`` for ``x`` from ``Normal(loc, scale)``."""
 
-class Poisson(td.Poisson, TorchDistribution):
-    """See :class:`torch.distributions.Poisson`."""
+    def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
+        loc, scale = self._prepare(validate_args, loc=loc, scale=scale)
+        self._build(Normal(loc, scale, validate_args=False), td.ExpTransform())
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_value = self._checked(value, self.loc.dtype).log()
+        return _normal_log_prob((log_value - self.loc) / self.scale, self.scale) - log_value
 
-class RelaxedBernoulli(td.RelaxedBernoulli, TorchDistribution):
-    """See :class:`torch.distributions.RelaxedBernoulli`."""
 
+class HalfNormal(td.HalfNormal, _TransformedFamily):
+    """The distribution of ``abs(x)`` for ``x`` from ``Normal(0, scale)``."""
 
-class RelaxedOneHotCategorical(td.RelaxedOneHotCategorical, TorchDistribution):
-    """See :class:`torch.distributions.RelaxedOneHotCategorical`."""
+    def __init__(self, scale: Real, validate_args: bool | None = None) -> None:
+        (scale,) = self._prepare(validate_args, scale=scale)
+        self._build(Normal(0.0, scale, validate_args=False), td.AbsTransform())
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._checked(value, self.scale.dtype)
+        log_prob = _normal_log_prob(value / self.scale, self.scale, _LOG_SQRT_2PI - math.log(2))
+        return torch.where(value < 0, -math.inf, log_prob)
 
-class StudentT(td.StudentT, TorchDistribution):
-    """See :class:`torch.distributions.StudentT`."""
 
+class HalfCauchy(td.HalfCauchy, _TransformedFamily):
+    """The distribution of ``abs(x)`` for ``x`` from ``Cauchy(0, scale)``."""
 
-class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
-    """See :class:`torch.distributions.TransformedDistribution`."""
-
-
-class Uniform(td.Uniform, TorchDistribution):
-    """See :class:`torch.distributions.Uniform`."""
-
-
-class VonMises(td.VonMises, TorchDistribution):
-    """See :class:`torch.distributions.VonMises`."""
-
-
-class Weibull(td.Weibull, TorchDistribution):
-    """See :class:`torch.distributions.Weibull`."""
-
-
-class Wishart(td.Wishart, TorchDistribution):
-    """See :class:`torch.distributions.Wishart`."""
+    def __init__(self, scale: Real, validate_args: bool | None = None) -> None:
+        (scale,) = self._prepare(validate_args, scale=scale)
+        self._build(Cauchy(0.0, scale, validate_args=False), td.AbsTransform())
+
+
+class InverseGamma(td.InverseGamma, _TransformedFamily):
+    """The distribution of ``1 / x`` for ``x`` from ``Gamma(concentration, rate)``."""
+
+    def __init__(self, concentration: Real, rate: Real, validate_args: bool | None = None) -> None:
+        concentration, rate = self._prepare(validate_args, concentration=concentration, rate=rate)
+        reciprocal = td.PowerTransform(rate.new_full((), -1.0))
+        self._build(Gamma(concentration, rate, validate_args=False), reciprocal)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.inverse_gamma, value, self.concentration, self.rate)
+
+
+class Gumbel(td.Gumbel, _TransformedFamily):
+    """The extreme value distribution of maxima, with mode ``loc``."""
+
+    def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = self._prepare(validate_args, loc=loc, scale=scale)
+        finfo = torch.finfo(self.loc.dtype)
+        level = Uniform(torch.full_like(self.loc, finfo.tiny), 1 - finfo.eps, validate_args=False)
+        log = td.ExpTransform().inv
+        self._build(
+            level,
+            log,
+            td.AffineTransform(0.0, -1.0),
+            log,
+            td.AffineTransform(self.loc, -self.scale),
+        )
+
+
+class Kumaraswamy(td.Kumaraswamy, _TransformedFamily):
+    """The distribution with cdf ``1 - (1 - x ** concentration1) ** concentration0``."""
+
+    def __init__(
+        self, concentration1: Real, concentration0: Real, validate_args: bool | None = None
+    ) -> None:
+        a, b = self._prepare(
+            validate_args, concentration1=concentration1, concentration0=concentration0
+        )
+        self.concentration1, self.concentration0 = a, b
+        level = Uniform(torch.zeros_like(a), 1.0, validate_args=False)
+        self._build(
+            level, td.PowerTransform(1 / b), td.AffineTransform(1.0, -1.0), td.PowerTransform(1 / a)
+        )
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        # 1 - u ** (1 / b) would round to 0 for a large b.
+        log_level = self._uniform_noise(sample_shape, self.concentration1).log()
+        return (-(log_level / self.concentration0).expm1()) ** (1 / self.concentration1)
+
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self.rsample(sample_shape).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(
+            densities.kumaraswamy, value, self.concentration1, self.concentration0
+        )
+
+
+class Pareto(td.Pareto, _TransformedFamily):
+    """The power law above ``scale``, with survival function ``(scale / x) ** alpha``."""
+
+    def __init__(self, scale: Real, alpha: Real, validate_args: bool | None = None) -> None:
+        self.scale, self.alpha = self._prepare(validate_args, scale=scale, alpha=alpha)
+        self._build(
+            Exponential(self.alpha, validate_args=False),
+            td.ExpTransform(),
+            td.AffineTransform(0.0, self.scale),
+        )
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        base_dist = self.base_dist.expand(batch_shape)
+        return self._expand_parameters(
+            batch_shape, _instance, base_dist=base_dist, transforms=self.transforms
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.pareto, value, self.scale, self.alpha)
+
+
+class Weibull(td.Weibull, _TransformedFamily):
+    """The distribution with survival function ``exp(-(x / scale) ** concentration)``."""
+
+    def __init__(self, scale: Real, concentration: Real, validate_args: bool | None = None) -> None:
+        self.scale, self.concentration = self._prepare(
+            validate_args, scale=scale, concentration=concentration
+        )
+        self.concentration_reciprocal = 1 / self.concentration
+        hazard = Exponential(torch.ones_like(self.scale), validate_args=False)
+        self._build(
+            hazard,
+            td.PowerTransform(self.concentration_reciprocal),
+            td.AffineTransform(0.0, self.scale),
+        )
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._expand_parameters(
+            batch_shape,
+            _instance,
+            base_dist=self.base_dist.expand(batch_shape),
+            transforms=self.transforms,
+            concentration_reciprocal=self.concentration_reciprocal.expand(batch_shape),
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._score_wide(densities.weibull, value, self.scale, self.concentration)

@@ -13,6 +13,7 @@ from ppl.distributions.torch_distribution import (
     Independent,
     MaskedDistribution,
 )
+from ppl.distributions.transformed import FoldedDistribution
 
 __all__ = ["kl_divergence", "register_kl"]
 
@@ -45,6 +46,14 @@ def _independent_multivariate_normal(p: Independent, q: td.MultivariateNormal) -
     return kl_divergence(
         td.MultivariateNormal(base.loc, scale_tril=scale_tril, validate_args=False), q
     )
+
+
+@register_kl(FoldedDistribution, td.TransformedDistribution)
+@register_kl(td.TransformedDistribution, FoldedDistribution)
+@register_kl(FoldedDistribution, FoldedDistribution)
+def _folded(p: td.Distribution, q: td.Distribution) -> Tensor:
+    # Torch would answer with the KL of the bases, which holds only for invertible maps.
+    raise NotImplementedError("A folded distribution has no closed-form KL.")
 
 
 @register_kl(MaskedDistribution, MaskedDistribution)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, TransformedDistribution, transform_to
+from torch.distributions import Categorical, Independent, TransformedDistribution, transform_to
 
 from ppl.distributions import constraints
 from ppl.distributions.score_parts import Mask, ScoreParts, scale_and_mask, split_log_prob
@@ -65,6 +65,12 @@ def fill_masked(fn: Scorer, value: Tensor, mask: Tensor) -> Tensor:
             f"{tuple(value.shape)} with {event_dim} event dims. A mask covers batch dims only; "
             "to mask within an event, call .mask() before .to_event()."
         ) from None
+    if isinstance(fn, Categorical):
+        # All rows share one support, so an enumerated value need not grow to the mask's shape.
+        shared = [
+            dim for dim in range(-mask.dim(), 0) if dim < -value.dim() or value.shape[dim] == 1
+        ]
+        mask = mask.any(shared, keepdim=True) if shared else mask
     with torch.no_grad():
         point = feasible_point(fn, value)
     filled = torch.where(pad_rightmost(mask, event_dim), value, point)
@@ -147,6 +153,8 @@ def _unwrap(fn: Scorer) -> Scorer:
 def _is_cached_draw(fn: Scorer, value: Tensor) -> bool:
     """Whether ``fn`` drew ``value`` and remembers its preimage, which a copy would lose."""
     fn = _unwrap(fn)
+    if hasattr(fn, "_remembers"):
+        return fn._remembers(value)
     transforms = fn.transforms if isinstance(fn, TransformedDistribution) else []
     while transforms and hasattr(transforms[-1], "parts"):
         transforms = transforms[-1].parts

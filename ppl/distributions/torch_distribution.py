@@ -1,6 +1,7 @@
 """The base of every tensor-valued distribution, and the wrappers that its methods return."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -10,9 +11,10 @@ from torch import Size, Tensor
 from ppl.distributions import constraints
 from ppl.distributions.distribution import Distribution
 from ppl.distributions.masking import masked_log_prob, masked_score_parts
+from ppl.distributions.numerics import widen
 from ppl.distributions.score_parts import ScoreParts, split_log_prob
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
-from ppl.distributions.validation import FollowSetting, check_parameter, describe_invalid, holds
+from ppl.distributions.validation import FollowSetting, check_parameter, check_value, holds
 
 Shape = Size | list[int] | tuple[int, ...]
 SCALAR = Size()
@@ -120,7 +122,7 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         name = type(self).__name__
         if not isinstance(value, Tensor):
             raise ValueError(
-                f"The value argument to {name}.log_prob must be a Tensor, not {type(value).__name__}."
+                f"{name}.log_prob needs a Tensor as its value, not {type(value).__name__}."
             )
         event_shape, batch_shape, value_batch = self._event_shape, self._batch_shape, value.shape
         if event_shape:
@@ -142,58 +144,39 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
             support = self.support
         except NotImplementedError:
             return
-        if support is not None and not holds(valid := support.check(value)):
-            raise ValueError(
-                f"Expected value argument to be within the support {support} of {name}, but "
-                f"{describe_invalid(value, valid, support.event_dim)}."
-            )
+        if support is not None:
+            check_value(self, value, support)
 
-    def _init_scalar_family(self, validate_args: bool | None, **parameters: Any) -> None:
-        """Stores checked parameters as floating tensors of one batch shape.
-
-        Checks come first, so a number is checked without torch and a broadcast tensor only once.
-        """
-        if validate_args is not None:
-            self._validate_args = validate_args
-        rules = self.arg_constraints if self._validate_args else {}
-        dtype, device, shape = None, None, SCALAR
-        for name, value in parameters.items():
-            if not isinstance(value, Tensor | float | int):
-                value = torch.as_tensor(value, dtype=torch.get_default_dtype())
-                parameters[name] = value
-            if isinstance(value, Tensor):
-                if dtype is None and value.is_floating_point():
-                    dtype = value.dtype
-                if value.dim() and value.shape != shape:
-                    shape = broadcast_shape(shape, value.shape) if shape else value.shape
-                if device is None or value.dim():
-                    device = value.device
-            if name in rules:
-                check_parameter(self, name, value, rules[name])
-        dtype = dtype or torch.get_default_dtype()
-        for name, value in parameters.items():
-            if not isinstance(value, Tensor):
-                value = torch.scalar_tensor(value, dtype=dtype, device=device)
-            elif not value.is_floating_point():
+    def _checked(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """Validates ``value``; numbers, integers and bools are converted to ``dtype``."""
+        if isinstance(value, Tensor):
+            if not value.is_floating_point():
                 value = value.to(dtype)
-            self.__dict__[name] = value if value.shape == shape else value.expand(shape)
-        self._batch_shape, self._event_shape = shape, SCALAR
-
-    def _checked(self, value: Tensor, like: Tensor) -> Tensor:
-        """Validates ``value``; integers and bools take the floating dtype of ``like``."""
-        if isinstance(value, int | float):
-            value = like.new_full((), value)
-        elif isinstance(value, Tensor) and not value.is_floating_point():
-            value = value.to(like.dtype)
+        elif isinstance(value, int | float):
+            value = torch.scalar_tensor(value, dtype=dtype)
         if self._validate_args:
             self._validate_sample(value)
         return value
 
+    def _score_wide(
+        self, density: Callable[..., Tensor], value: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        """Evaluates ``density`` in float64; returns the dtype of value and first parameter."""
+        wide = [widen(parameter) for parameter in parameters]
+        dtype = parameters[0].dtype
+        if isinstance(value, Tensor):
+            dtype = torch.promote_types(dtype, value.dtype)
+        return density(widen(self._checked(value, wide[0].dtype)), *wide).to(dtype)
+
     def _get_checked_instance(self, cls: type, _instance: Any = None) -> Any:
         # Torch's expand refuses any other __init__ than its own; ppl's leave the same state.
         if _instance is None and type(self).__init__.__module__.startswith("ppl.distributions."):
-            return self.__new__(type(self))
-        return super()._get_checked_instance(cls, _instance)
+            new = self.__new__(type(self))
+        else:
+            new = super()._get_checked_instance(cls, _instance)
+        if "has_rsample" in self.__dict__:
+            new.has_rsample = self.has_rsample
+        return new
 
     def _rebuilt(self, batch_shape: Shape, _instance: Any, **parts: Any) -> Self:
         """Returns a copy of another batch shape that holds ``parts``, without validation."""
@@ -201,9 +184,16 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         new.__dict__.update(parts)
         new._batch_shape, new._event_shape = Size(batch_shape), self._event_shape
         new._validate_args = self._validate_args
-        if "has_rsample" in self.__dict__:
-            new.has_rsample = self.has_rsample
         return new
+
+
+def _with_rsample(fn: td.Distribution, value: bool) -> td.Distribution:
+    """A copy of ``fn`` with reparameterised gradients on or off; others may share ``fn``."""
+    fn = copy.copy(fn)
+    if isinstance(fn, Distribution):
+        return fn.has_rsample_(value)
+    fn.has_rsample = value
+    return fn
 
 
 class _Wrapper(TorchDistribution):
@@ -232,6 +222,10 @@ class _Wrapper(TorchDistribution):
     @property
     def variance(self) -> Tensor:
         return self.base_dist.variance.expand(self.shape())
+
+    def has_rsample_(self, value: bool) -> Self:
+        self.base_dist = _with_rsample(self.base_dist, value)
+        return super().has_rsample_(value)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         values = self.base_dist.enumerate_support(expand=False)
@@ -266,7 +260,6 @@ class MaskedDistribution(_Wrapper):
     def expand(self, batch_shape: Shape, _instance: Any = None) -> "MaskedDistribution":
         new = self._get_checked_instance(MaskedDistribution, _instance)
         MaskedDistribution.__init__(new, self.base_dist.expand(batch_shape), self._mask)
-        new.has_rsample = self.has_rsample
         return new
 
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
@@ -293,7 +286,6 @@ class ExpandedDistribution(_Wrapper):
     def expand(self, batch_shape: Shape, _instance: Any = None) -> "ExpandedDistribution":
         new = self._get_checked_instance(ExpandedDistribution, _instance)
         ExpandedDistribution.__init__(new, self.base_dist, _grown(self.batch_shape, batch_shape))
-        new.has_rsample = self.has_rsample
         return new
 
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
@@ -330,8 +322,6 @@ class ExpandedDistribution(_Wrapper):
         return self._spread(self.base_dist.log_prob(value))
 
     def score_parts(self, value: Tensor) -> ScoreParts:
-        if self.has_rsample != self.base_dist.has_rsample:
-            return super().score_parts(value)
         log_prob, *terms = masked_score_parts(self.base_dist, value, None)
         spread = (self._spread(term) if isinstance(term, Tensor) else term for term in terms)
         return ScoreParts(self._spread(cast(Tensor, log_prob)), *spread)
@@ -348,7 +338,7 @@ def _grown(old: Size, new: Sequence[int]) -> Size:
     return Size(new)
 
 
-class Independent(td.Independent, TorchDistribution):
+class Independent(td.Independent, TorchDistribution):  # type: ignore[override]
     """``base_distribution``, with its rightmost batch dims counted as part of the event."""
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -362,5 +352,5 @@ class Independent(td.Independent, TorchDistribution):
         return ScoreParts(*(sum_rightmost(cast(Tensor, term), count) for term in parts))
 
     def has_rsample_(self, value: bool) -> Self:
-        Distribution.has_rsample_(self.base_dist, value)
+        self.base_dist = _with_rsample(self.base_dist, value)
         return self

@@ -31,6 +31,7 @@ from torch.nn.functional import logsigmoid, softplus
 
 from ppl.distributions import constraints
 from ppl.distributions.shapes import broadcast_shape
+from ppl.distributions.torch_transform import ComposeTransformModule
 
 
 def _diagonal(matrix: Tensor) -> Tensor:
@@ -129,6 +130,31 @@ class CorrMatrixCholeskyTransform(CholeskyTransform):
         return 0.0  # The diagonal is not free on either side.
 
 
+class Permute(Transform):
+    """Reorders the entries along ``dim``: ``y[i] = x[permutation[i]]``."""
+
+    bijective = True
+
+    def __init__(self, permutation: Tensor, *, dim: int = -1, cache_size: int = 1) -> None:
+        if dim >= 0:
+            raise ValueError(f"Permute counts dim from the right, so it is negative; got {dim}.")
+        super().__init__(cache_size)
+        self.permutation, self.dim = permutation, dim
+        self.domain = self.codomain = constraints.independent(constraints.real, -dim)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.index_select(self.dim, self.permutation)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y.index_select(self.dim, self.permutation.argsort())
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.new_zeros(x.shape[: self.dim])
+
+    def with_cache(self, cache_size: int = 1) -> Transform:
+        return Permute(self.permutation, dim=self.dim, cache_size=cache_size)
+
+
 class LowerCholeskyAffine(Transform):
     """The map ``y = loc + scale_tril @ x`` for a lower triangular ``scale_tril``."""
 
@@ -165,6 +191,12 @@ class LowerCholeskyAffine(Transform):
         if cache_size == self._cache_size:
             return self
         return LowerCholeskyAffine(self.loc, self.scale_tril, cache_size)
+
+
+@biject_to.register(constraints._LessThanEq)
+@transform_to.register(constraints._LessThanEq)
+def _to_less_than_eq(constraint: constraints.less_than) -> Transform:
+    return biject_to(constraints.less_than(constraint.upper_bound))
 
 
 @biject_to.register(constraints.ordered_vector)
@@ -207,6 +239,7 @@ __all__ = [
     "CatTransform",
     "CholeskyTransform",
     "ComposeTransform",
+    "ComposeTransformModule",
     "CorrCholeskyTransform",
     "CorrMatrixCholeskyTransform",
     "CumulativeDistributionTransform",
@@ -215,6 +248,7 @@ __all__ = [
     "LowerCholeskyAffine",
     "LowerCholeskyTransform",
     "OrderedTransform",
+    "Permute",
     "PositiveDefiniteTransform",
     "PowerTransform",
     "ReshapeTransform",

@@ -49,6 +49,16 @@ def check_parameter(owner: object, name: str, value: Tensor | float, rule: Const
         )
 
 
+def check_value(owner: object, value: Tensor, support: Constraint) -> None:
+    """Raises ``ValueError`` unless ``value`` lies in ``support``."""
+    valid = support.check(value)
+    if not holds(valid):
+        raise ValueError(
+            f"Expected value argument to be within the support {support} of "
+            f"{type(owner).__name__}, but {describe_invalid(value, valid, support.event_dim)}."
+        )
+
+
 def describe_invalid(value: Tensor | float, valid: Tensor | bool, event_dim: int) -> str:
     """Says how many entries failed a check, and shows the first."""
     value, valid = torch.as_tensor(value).detach(), torch.as_tensor(valid)

@@ -1,0 +1,127 @@
+"""Bases for distributions of scalars whose parameters broadcast against each other."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ppl.distributions.numerics import log_complement, log_probability, widen
+from ppl.distributions.shapes import broadcast_shape
+from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
+from ppl.distributions.validation import check_parameter
+
+Real = Tensor | float
+
+
+class ScalarFamily(TorchDistribution):
+    """Prepares, checks and expands scalar parameters with few calls into torch."""
+
+    _parameter_names: tuple[str, ...]
+
+    def _prepare(self, validate_args: bool | None, **parameters: Any) -> list[Tensor]:
+        """Sets the shapes, and returns the parameters as floating tensors of the batch shape.
+
+        Checks come first, so a number is checked without torch and a broadcast tensor only once.
+        """
+        if validate_args is not None:
+            self._validate_args = validate_args
+        rules = self.arg_constraints if self._validate_args else {}
+        dtype, device, shape = None, None, SCALAR
+        for name, value in parameters.items():
+            if not isinstance(value, Tensor | float | int):
+                parameters[name] = value = as_parameter(self, name, value)
+            if isinstance(value, Tensor):
+                if dtype is None and value.is_floating_point():
+                    dtype = value.dtype
+                if value.dim() and value.shape != shape:
+                    shape = broadcast_shape(shape, value.shape) if shape else value.shape
+                if device is None or value.dim():
+                    device = value.device
+            if name in rules:
+                check_parameter(self, name, value, rules[name])
+        dtype = dtype or torch.get_default_dtype()
+        tensors = []
+        for value in parameters.values():
+            if not isinstance(value, Tensor):
+                value = torch.scalar_tensor(value, dtype=dtype, device=device)
+            elif not value.is_floating_point():
+                value = value.to(dtype)
+            tensors.append(value if value.shape == shape else value.expand(shape))
+        self._batch_shape, self._event_shape = shape, SCALAR
+        self._parameter_names = tuple(parameters)
+        return tensors
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._expand_parameters(batch_shape, _instance)
+
+    def _expand_parameters(self, batch_shape: Shape, _instance: Any, **parts: Any) -> Self:
+        for name in self._parameter_names:
+            parts[name] = getattr(self, name).expand(batch_shape)
+        return self._rebuilt(
+            batch_shape, _instance, _parameter_names=self._parameter_names, **parts
+        )
+
+    def _uniform_noise(self, sample_shape: Shape, like: Tensor) -> Tensor:
+        """Draws from the open unit interval."""
+        noise = torch.rand(self.shape(sample_shape), dtype=like.dtype, device=like.device)
+        return noise.clamp(min=torch.finfo(like.dtype).eps / 4)
+
+
+def as_parameter(owner: object, name: str, value: Any) -> Tensor:
+    """Converts a number, list, array or integer tensor to a floating tensor."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value
+    try:
+        return torch.as_tensor(value, dtype=torch.get_default_dtype())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"Parameter {name} of {type(owner).__name__} must be a tensor or a number, but got "
+            f"{type(value).__name__}."
+        ) from error
+
+
+def require_one(owner: object, **choices: object) -> str:
+    """Returns the name of the only one of ``choices`` that is not None."""
+    given = [name for name, value in choices.items() if value is not None]
+    if len(given) != 1:
+        raise ValueError(
+            f"{type(owner).__name__} needs exactly one of {', '.join(choices)}, "
+            f"but got {len(given)}."
+        )
+    return given[0]
+
+
+def log_chances(parameter: Tensor, is_logits: bool) -> tuple[Tensor, Tensor]:
+    """Returns the logs of a probability and of its complement."""
+    if is_logits:
+        return logsigmoid(parameter), logsigmoid(-parameter)
+    return log_probability(parameter), log_complement(parameter)
+
+
+class BinaryFamily(ScalarFamily):
+    """A family with a chance of success, given as ``probs`` or as ``logits``.
+
+    Densities use the form that was given, since the conversion rounds. List this class before
+    torch's among the bases, and :class:`ScalarFamily` after.
+    """
+
+    def _prepare_chance(
+        self, validate_args: bool | None, probs: Real | None, logits: Real | None, **others: Real
+    ) -> None:
+        name = require_one(self, probs=probs, logits=logits)
+        given = {**others, name: logits if probs is None else probs}
+        self.__dict__.update(zip(given, self._prepare(validate_args, **given), strict=True))
+        self._param = self.__dict__[name]
+
+    @property
+    def _is_logits(self) -> bool:
+        return self._parameter_names[-1] == "logits"
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        new = self._expand_parameters(batch_shape, _instance)
+        new._param = new.__dict__[self._parameter_names[-1]]
+        return new
+
+    def _wide_log_chances(self) -> tuple[Tensor, Tensor]:
+        return log_chances(widen(self._param), self._is_logits)

@@ -1,0 +1,336 @@
+"""Hidden Markov models, as distributions of whole series with the states summed out.
+
+A hidden state is drawn first; each step then makes a transition and an observation. Time is the
+first event dim. Where no parameter varies in time its size is 1, and any length can be scored.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributions as td
+from torch import Tensor
+
+from ppl.distributions import constraints
+from ppl.distributions.categorical import Categorical
+from ppl.distributions.mixtures import components_support
+from ppl.distributions.multivariate import MultivariateNormal
+from ppl.distributions.numerics import safe_logsumexp, widen
+from ppl.distributions.shapes import broadcast_shape, pad_rightmost
+from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
+from ppl.distributions.validation import check_value
+
+# ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
+
+# Merging steps in pairs saves Python calls, but multiplies the arithmetic by the number of states.
+_MAX_ENTRIES_TO_MERGE = 4096
+
+
+class _HiddenMarkovModel(TorchDistribution):
+    def __init__(
+        self,
+        shape: torch.Size,
+        observation_shape: Shape,
+        duration: int | None,
+        validate_args: bool | None,
+    ) -> None:
+        """``shape`` is the batch shape followed by the number of steps that the parameters have."""
+        steps = shape[-1]
+        if duration is not None and steps not in (1, duration):
+            raise ValueError(
+                f"{type(self).__name__} got duration={duration}, "
+                f"but its parameters have {steps} steps."
+            )
+        self.duration = duration if steps == 1 else steps
+        steps = 1 if self.duration is None else self.duration
+        super().__init__(shape[:-1], (steps, *observation_shape), validate_args)
+
+    def _steps_of(self, value: Tensor) -> int:
+        """The length of the series in ``value``, which must fit the event shape."""
+        event_shape = value.shape[-self.event_dim :]
+        if (
+            len(event_shape) != self.event_dim
+            or event_shape[1:] != self._event_shape[1:]
+            or self.duration not in (None, event_shape[0])
+        ):
+            raise ValueError(
+                f"{type(self).__name__} has event shape {tuple(self._event_shape)} (time first), "
+                f"but got a value of shape {tuple(value.shape)}."
+            )
+        return event_shape[0]
+
+    def _steps_to_draw(self) -> int:
+        if self.duration is None:
+            raise ValueError(
+                f"No parameter of this {type(self).__name__} varies in time, so it does not know "
+                "how many steps to draw. Pass duration=."
+            )
+        return self.duration
+
+
+class DiscreteHMM(_HiddenMarkovModel):
+    """A hidden Markov model with finitely many states.
+
+    The shapes broadcast to ``batch + (states,)`` for ``initial_logits``, to
+    ``batch + (steps, old, new)`` for ``transition_logits``, and to ``batch + (steps, states)``
+    for the batch of ``observation_dist``.
+    """
+
+    arg_constraints = {"initial_logits": constraints.real, "transition_logits": constraints.real}
+
+    def __init__(
+        self,
+        initial_logits: Tensor,
+        transition_logits: Tensor,
+        observation_dist: td.Distribution,
+        validate_args: bool | None = None,
+        duration: int | None = None,
+    ) -> None:
+        states = initial_logits.shape[-1:]
+        if (
+            not states
+            or transition_logits.shape[-2:] != states * 2
+            or observation_dist.batch_shape[-1:] not in (states, (1,))
+        ):
+            raise ValueError(
+                "DiscreteHMM needs initial_logits of shape (..., n), transition_logits of shape "
+                "(..., n, n) and an observation_dist of batch shape (..., n), but got "
+                f"{tuple(initial_logits.shape)}, {tuple(transition_logits.shape)} and "
+                f"{tuple(observation_dist.batch_shape)}."
+            )
+        self.initial_logits = initial_logits.log_softmax(-1)
+        self.transition_logits = transition_logits.log_softmax(-1)
+        self.observation_dist = observation_dist
+        shape = broadcast_shape(
+            (*initial_logits.shape[:-1], 1),
+            transition_logits.shape[:-2],
+            observation_dist.batch_shape[:-1],
+        )
+        super().__init__(shape, observation_dist.event_shape, duration, validate_args)
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        return self._rebuilt(
+            batch_shape,
+            _instance,
+            initial_logits=self.initial_logits.expand((*batch_shape, -1)),
+            transition_logits=self.transition_logits,
+            observation_dist=self.observation_dist,
+            duration=self.duration,
+        )
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(components_support(self.observation_dist), 1)
+
+    def _log_joint(self, value: Tensor) -> Tensor:
+        """The log density of the series together with each final state."""
+        self._steps_of(value)
+        observed = self.observation_dist.log_prob(value.unsqueeze(-self.event_dim))
+        steps = self.transition_logits + observed.unsqueeze(-2)
+        if steps.shape[:-3].numel() * steps.shape[-1] ** 3 <= _MAX_ENTRIES_TO_MERGE:
+            while (count := steps.shape[-3]) > 1:
+                paths = steps[..., : count - 1 : 2, :, :, None] + steps[..., 1::2, None, :, :]
+                steps = torch.cat(
+                    [safe_logsumexp(paths, -2), steps[..., count - count % 2 :, :, :]], -3
+                )
+        log_joint = self.initial_logits
+        for step in steps.unbind(-3):
+            log_joint = safe_logsumexp(log_joint.unsqueeze(-1) + step, -2)
+        return log_joint
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return safe_logsumexp(self._log_joint(value), -1)
+
+    def filter(self, value: Tensor) -> Categorical:
+        """Returns the posterior of the last state, given the series ``value``."""
+        return Categorical(logits=self._log_joint(value))
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        shape, steps = (*sample_shape, *self._batch_shape), self._steps_to_draw()
+        size = self.initial_logits.shape[-1]
+        state = Categorical(logits=self.initial_logits).expand(shape).sample()
+        # Each step's successor of every state is drawn at once; the walk then looks them up.
+        successors = (
+            Categorical(logits=self.transition_logits).expand((*shape, steps, size)).sample()
+        )
+        path = [state.unsqueeze(-1)]
+        for successor in successors.unbind(-2):
+            path.append(successor.gather(-1, path[-1]))
+        draws = self.observation_dist.expand((*shape, steps, size)).sample()
+        index = pad_rightmost(torch.cat(path[1:], -1), self.event_dim)
+        return draws.take_along_dim(index, -self.event_dim).squeeze(-self.event_dim)
+
+
+class _Span(NamedTuple):
+    """Some steps of a Gaussian chain, as a function of the state ``z`` before them.
+
+    The state after is ``Normal(matrix @ z + mean, covariance)``, and the observations have log
+    density ``constant + information @ z - z @ precision @ z / 2``. Vectors are stored as columns
+    and the constant as a 1 by 1 matrix, so that time is dim -3 of every field.
+    """
+
+    matrix: Tensor
+    mean: Tensor
+    covariance: Tensor
+    information: Tensor
+    precision: Tensor
+    constant: Tensor
+
+    def then(self, later: "_Span") -> "_Span":
+        """Joins two spans, integrating out the state between them."""
+        identity = torch.eye(
+            self.matrix.shape[-1], dtype=self.matrix.dtype, device=self.matrix.device
+        )
+        coupling = identity + self.covariance @ later.precision
+        shrink = torch.linalg.inv(coupling)
+        pull = later.information - later.precision @ self.mean
+        matrix, covariance = shrink @ self.matrix, shrink @ self.covariance
+        shift = covariance @ pull
+        quadratic = self.mean.mT @ (later.information + pull) + pull.mT @ shift
+        log_det = torch.linalg.slogdet(coupling).logabsdet[..., None, None]
+        return _Span(
+            later.matrix @ matrix,
+            later.matrix @ (self.mean + shift) + later.mean,
+            later.matrix @ covariance @ later.matrix.mT + later.covariance,
+            self.information + matrix.mT @ pull,
+            self.precision + matrix.mT @ later.precision @ self.matrix,
+            self.constant + later.constant + (quadratic - log_det) / 2,
+        )
+
+    def at(self, steps: slice) -> "_Span":
+        return _Span(*(field[..., steps, :, :] for field in self))
+
+
+def _move(matrix: Tensor, mean: Tensor, tril: Tensor) -> _Span:
+    """A step to ``Normal(z @ matrix + mean, tril @ tril.T)`` that observes nothing."""
+    zeros = mean.new_zeros(matrix.shape[-2:])
+    return _Span(matrix.mT, mean.unsqueeze(-1), tril @ tril.mT, zeros[:, :1], zeros, zeros[:1, :1])
+
+
+def _observe(matrix: Tensor, residual: Tensor, tril: Tensor) -> _Span:
+    """Keeps the state, and observes ``residual ~ Normal(z @ matrix, tril @ tril.T)``."""
+    design = torch.linalg.solve_triangular(tril, matrix.mT, upper=False)
+    seen = torch.linalg.solve_triangular(tril, residual.unsqueeze(-1), upper=False)
+    log_normalizer = (tril.diagonal(dim1=-2, dim2=-1).log() + math.log(2 * math.pi) / 2).sum(-1)
+    identity = torch.eye(matrix.shape[-2], dtype=matrix.dtype, device=matrix.device)
+    zeros = torch.zeros_like(identity)
+    constant = -(seen.mT @ seen) / 2 - log_normalizer[..., None, None]
+    return _Span(identity, zeros[:, :1], zeros, design.mT @ seen, design.mT @ design, constant)
+
+
+def _as_multivariate_normal(name: str, fn: td.Distribution) -> td.MultivariateNormal:
+    if isinstance(fn, td.MultivariateNormal):
+        return fn
+    if (
+        isinstance(fn, td.Independent)
+        and isinstance(fn.base_dist, td.Normal)
+        and len(fn.event_shape) == 1
+    ):
+        return MultivariateNormal(
+            fn.mean, scale_tril=torch.diag_embed(fn.base_dist.scale), validate_args=False
+        )
+    raise TypeError(
+        f"GaussianHMM needs a MultivariateNormal or a Normal(...).to_event(1) "
+        f"as {name}, but got {fn}."
+    )
+
+
+class GaussianHMM(_HiddenMarkovModel):
+    """A linear Gaussian state space model, scored by a Kalman filter of logarithmic depth.
+
+    Each step sets ``z = z @ transition_matrix + noise``, with noise from ``transition_dist``, and
+    observes ``z @ observation_matrix + noise``, with noise from ``observation_dist``. All but
+    ``initial_dist`` may vary along a last batch dim, which is time.
+    """
+
+    support = constraints.independent(constraints.real, 2)
+    has_rsample = True
+
+    def __init__(
+        self,
+        initial_dist: td.Distribution,
+        transition_matrix: Tensor,
+        transition_dist: td.Distribution,
+        observation_matrix: Tensor,
+        observation_dist: td.Distribution,
+        validate_args: bool | None = None,
+        duration: int | None = None,
+    ) -> None:
+        self._initial = _as_multivariate_normal("initial_dist", initial_dist)
+        self._transition = _as_multivariate_normal("transition_dist", transition_dist)
+        self._observation = _as_multivariate_normal("observation_dist", observation_dist)
+        self._transition_matrix, self._observation_matrix = transition_matrix, observation_matrix
+        self.hidden_dim, self.obs_dim = hidden, seen = (
+            initial_dist.event_shape[0],
+            observation_dist.event_shape[0],
+        )
+        for name, found, needed in (
+            ("transition_matrix", transition_matrix.shape[-2:], (hidden, hidden)),
+            ("transition_dist", transition_dist.event_shape, (hidden,)),
+            ("observation_matrix", observation_matrix.shape[-2:], (hidden, seen)),
+        ):
+            if found != needed:
+                raise ValueError(
+                    f"The shape of {name} of GaussianHMM must end in {needed}, "
+                    f"but ends in {tuple(found)}."
+                )
+        shape = broadcast_shape(
+            (*initial_dist.batch_shape, 1),
+            transition_matrix.shape[:-2],
+            transition_dist.batch_shape,
+            observation_matrix.shape[:-2],
+            observation_dist.batch_shape,
+        )
+        super().__init__(shape, (seen,), duration, validate_args)
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        new = self._rebuilt(batch_shape, _instance, **self.__dict__)
+        new._initial = self._initial.expand(batch_shape)
+        return new
+
+    def _whole_span(self, value: Tensor) -> _Span:
+        """Joins all steps, in float64 because the quadratic terms nearly cancel."""
+        count = self._steps_of(value)
+        if self._validate_args:
+            check_value(self, value, constraints.real)
+        move = _move(
+            widen(self._transition_matrix),
+            widen(self._transition.mean),
+            widen(self._transition.scale_tril),
+        )
+        residual = widen(value) - widen(self._observation.mean)
+        steps = move.then(
+            _observe(widen(self._observation_matrix), residual, widen(self._observation.scale_tril))
+        )
+        steps = _Span(
+            *(field.expand(broadcast_shape(field.shape, (count, 1, 1))) for field in steps)
+        )
+        mean, tril = widen(self._initial.mean), widen(self._initial.scale_tril)
+        whole = _move(mean.new_zeros(tril.shape[-2:]), mean.unsqueeze(-2), tril.unsqueeze(-3))
+        while count:
+            if count % 2:
+                whole, steps = whole.then(steps.at(slice(1))), steps.at(slice(1, None))
+            if count := count // 2:
+                steps = steps.at(slice(0, None, 2)).then(steps.at(slice(1, None, 2)))
+        return whole
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        dtype = torch.promote_types(value.dtype, self._transition_matrix.dtype)
+        return self._whole_span(value).constant[..., 0, 0, 0].to(dtype)
+
+    def filter(self, value: Tensor) -> MultivariateNormal:
+        """Returns the posterior of the last state, given the series ``value``."""
+        whole, dtype = self._whole_span(value), self._transition_matrix.dtype
+        tril = torch.linalg.cholesky(whole.covariance.squeeze(-3))
+        return MultivariateNormal(whole.mean[..., 0, :, 0].to(dtype), scale_tril=tril.to(dtype))
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        shape = (*sample_shape, *self._batch_shape, self._steps_to_draw())
+        noise = self._transition.expand(shape).rsample().unsqueeze(-2)
+        matrices = self._transition_matrix.expand((*shape, -1, -1))
+        path = [self._initial.expand(shape[:-1]).rsample().unsqueeze(-2)]
+        for matrix, shock in zip(matrices.unbind(-3), noise.unbind(-3), strict=True):
+            path.append(path[-1] @ matrix + shock)
+        signal = (torch.stack(path[1:], -3) @ self._observation_matrix).squeeze(-2)
+        return signal + self._observation.expand(shape).rsample()

@@ -1,0 +1,74 @@
+"""Logarithms whose values and gradients stay right at the edges of their domains."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Converts to float64, on every device that has it."""
+    return tensor.to(torch.float32 if tensor.is_mps else torch.float64)
+
+
+def safe_log(x: Tensor) -> Tensor:
+    """``log(x)``, whose gradient at 0 is 0, so that an entry of weight 0 spreads no NaN."""
+    zero = x == 0
+    return torch.where(zero, -math.inf, torch.where(zero, 1.0, x).log())
+
+
+def safe_logsumexp(x: Tensor, dim: int) -> Tensor:
+    """``logsumexp``, with finite gradients even where every term is -inf."""
+    peak = x.detach().amax(dim, keepdim=True)
+    peak = torch.where(peak.isinf(), 0.0, peak)
+    return safe_log((x - peak).exp().sum(dim)) + peak.squeeze(dim)
+
+
+def log_add(x: Tensor, y: Tensor) -> Tensor:
+    """``logaddexp``, whose second derivative does not overflow for distant terms."""
+    return safe_logsumexp(torch.stack(torch.broadcast_tensors(x, y)), 0)
+
+
+def weigh(count: Tensor, log_x: Tensor) -> Tensor:
+    """``count * log_x``, where 0 times -inf is 0."""
+    return count * torch.where((count == 0) & (log_x == -math.inf), 0.0, log_x)
+
+
+def log_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """``log(x ** exponent)``, with finite gradients at ``x = 0``."""
+    zero = x == 0
+    limit = torch.where(exponent == 0, 0.0, exponent.detach() * -math.inf)
+    return torch.where(zero, limit, exponent * torch.where(zero, 1.0, x).log())
+
+
+def log_probability(p: Tensor) -> Tensor:
+    """``log(p)``. A constant 0 gives -inf; a learned 0 gives the log of the smallest float.
+
+    A learned probability reaches 0 or 1 by rounding, as when a sigmoid saturates, and a fit
+    must be able to go on from there.
+    """
+    return (p.clamp(min=torch.finfo(p.dtype).tiny) if p.requires_grad else p).log()
+
+
+def log_complement(p: Tensor) -> Tensor:
+    """``log(1 - p)``, treating a learned 1 as :func:`log_probability` treats a learned 0."""
+    if not p.requires_grad:
+        return torch.log1p(-p)
+    certain = p == 1
+    floor = math.log(torch.finfo(p.dtype).tiny)
+    return torch.where(certain, floor, torch.log1p(torch.where(certain, 0.0, -p)))
+
+
+def log1mexp(x: Tensor) -> Tensor:
+    """``log(1 - exp(x))`` for negative ``x``."""
+    return (-x.expm1()).log()
+
+
+def log_beta(a: Tensor, b: Tensor) -> Tensor:
+    """The log of the beta function."""
+    return a.lgamma() + b.lgamma() - (a + b).lgamma()
+
+
+def log_multisets(kinds: Tensor, count: Tensor) -> Tensor:
+    """The log of ``C(kinds + count - 1, count)``, for real ``kinds``."""
+    return (kinds + count).lgamma() - kinds.lgamma() - (count + 1).lgamma()

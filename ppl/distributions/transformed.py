@@ -1,0 +1,100 @@
+"""Distributions of transformed values."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributions as td
+from torch import Size, Tensor
+from torch.distributions.utils import lazy_property
+
+from ppl.distributions import constraints
+from ppl.distributions.numerics import log_add
+from ppl.distributions.shapes import broadcast_shape
+from ppl.distributions.torch_distribution import Shape, TorchDistribution
+from ppl.distributions.torch_transform import clear_cache
+
+_ELEMENTWISE = (
+    td.AbsTransform,
+    td.ExpTransform,
+    td.SigmoidTransform,
+    td.SoftplusTransform,
+    td.TanhTransform,
+)
+
+
+def _keeps_shape(transform: td.Transform, shape: Size) -> bool:
+    """Whether ``transform`` is known to map a tensor of ``shape`` entry by entry.
+
+    Torch's general shape inference is slow, and for affine maps its first use imports sympy.
+    """
+    if type(transform) is td.ComposeTransform:
+        return all(_keeps_shape(part, shape) for part in transform.parts)
+    if type(transform) is td.AffineTransform and transform.event_dim == 0:
+        parameters = [transform.loc, transform.scale]
+    elif type(transform) is td.PowerTransform:
+        parameters = [transform.exponent]
+    else:
+        return type(transform) in _ELEMENTWISE
+    return broadcast_shape(shape, *(getattr(each, "shape", ()) for each in parameters)) == shape
+
+
+class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
+    """The distribution of a draw of ``base_distribution`` sent through ``transforms`` in order."""
+
+    def __init__(
+        self,
+        base_distribution: td.Distribution,
+        transforms: td.Transform | Sequence[td.Transform],
+        validate_args: bool | None = None,
+    ) -> None:
+        transforms = list(transforms) if isinstance(transforms, Sequence) else [transforms]
+        batch_shape, event_shape = base_distribution.batch_shape, base_distribution.event_shape
+        if all(_keeps_shape(transform, batch_shape + event_shape) for transform in transforms):
+            self.base_dist, self.transforms = base_distribution, transforms
+            TorchDistribution.__init__(self, batch_shape, event_shape, validate_args)
+        else:
+            super().__init__(base_distribution, transforms, validate_args)
+
+    @lazy_property
+    def has_rsample(self) -> bool:
+        return self.base_dist.has_rsample
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        shape = Size(batch_shape) + self._event_shape
+        if not all(_keeps_shape(transform, shape) for transform in self.transforms):
+            return super().expand(batch_shape, _instance)
+        base_dist = self.base_dist.expand(batch_shape)
+        return self._rebuilt(
+            batch_shape, _instance, base_dist=base_dist, transforms=self.transforms
+        )
+
+    def clear_cache(self) -> None:
+        """Forgets the values that the transforms cached, which go stale when parameters move."""
+        for transform in self.transforms:
+            clear_cache(transform)
+
+
+class FoldedDistribution(TransformedDistribution):
+    """The distribution of ``abs(x)`` for a scalar ``x`` from ``base_dist``."""
+
+    support = constraints.nonnegative
+
+    def __init__(self, base_dist: td.Distribution, validate_args: bool | None = None) -> None:
+        if base_dist.event_shape:
+            raise ValueError(
+                "FoldedDistribution needs a distribution of scalars, but got event shape "
+                f"{tuple(base_dist.event_shape)}. Call .to_event() after folding."
+            )
+        super().__init__(base_dist, td.AbsTransform(), validate_args)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._checked(value, torch.get_default_dtype())
+        log_prob = log_add(self.base_dist.log_prob(value), self.base_dist.log_prob(-value))
+        return torch.where(value < 0, -torch.inf, log_prob)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.base_dist.cdf(value) - self.base_dist.cdf(-value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        raise NotImplementedError("A folded distribution has no closed-form quantiles.")
