@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -132,6 +132,10 @@ class _Follower(Messenger):
         self._run, self._draw = run, draw
         self._outside = contextvars.copy_context()
 
+    def follow(self, model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+        with suppress(_Finished), poutine.block(), self:
+            model(*args, **kwargs)
+
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
         if site_is_subsample(msg):
@@ -243,7 +247,6 @@ class AutoGuide(PyroModule):
             _check_parents(latent, survey)
         if survey.problems:
             raise ValueError(survey.problems[0])
-        self._latents = tuple(latents)
         with poutine.block():
             given = self._given_plates(args, kwargs)
         for latent in latents:
@@ -253,13 +256,14 @@ class AutoGuide(PyroModule):
                         f"create_plates gives plate {plate.name!r} size {given[plate.name].size}, "
                         f"but the model gives it size {plate.size}."
                     )
+        self._latents = tuple(latent.subsampled_in(given) for latent in latents)
         follow = any(
             latent.moving
             or (latent.masked and latent.mask is None)
             or any(
                 p.subsample_size and p.name in survey.indices.keys() - given for p in latent.plates
             )
-            for latent in latents
+            for latent in self._latents
         )
         self._followed = (model, args, kwargs) if follow else None
 
@@ -346,14 +350,18 @@ class AutoGuide(PyroModule):
                     for latent in self._latents
                 }
             model, first_args, first_kwargs = self._followed
-            if not args and not kwargs:
-                args, kwargs = first_args, first_kwargs
             follower = _Follower(self._latents, run, draw)
-            try:
-                with poutine.block(), follower:
-                    model(*args, **kwargs)
-            except _Finished:
-                pass
+            # Programs call guide() and guide.median() without the model's arguments. In a fit,
+            # though, no arguments may stand for the model's defaults.
+            if args or kwargs or not (first_args or first_kwargs):
+                follower.follow(model, args, kwargs)
+            elif run.whole:
+                follower.follow(model, first_args, first_kwargs)
+            else:
+                try:
+                    follower.follow(model, args, kwargs)
+                except (TypeError, AttributeError):
+                    follower.follow(model, first_args, first_kwargs)
             for latent in follower.pending.values():  # Such as the imputed part of absent data.
                 if latent.moving:
                     raise ValueError(

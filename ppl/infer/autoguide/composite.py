@@ -79,7 +79,8 @@ class AutoGuideList(AutoGuide, nn.ModuleList):
         """Each part finds its own sites."""
 
     def _sites(self) -> list[Latent]:
-        return [latent for part in self for latent in part._sites()]
+        parts = (part for part in self if isinstance(part, AutoGuide))
+        return [latent for part in parts for latent in part._sites()]
 
     def _gather(self, ask: Callable[[Any], Values], known: Values) -> Values:
         result: Values = {}

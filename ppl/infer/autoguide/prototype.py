@@ -51,6 +51,13 @@ class Latent(NamedTuple):
         """The number of event dims in unconstrained space."""
         return self.start.dim() - self.batch_dim
 
+    def subsampled_in(self, names: Collection[str]) -> "Latent":
+        """This site, without the mask or bounds that a minibatch of the named plates outdates."""
+        dims = [plate.dim - self.event_dim for plate in self.plates if plate.name in names]
+        bounds = bounds_of(self.support)
+        per_row = any(b.dim() >= -dim and b.shape[dim] > 1 for b in bounds for dim in dims)
+        return self._replace(moving=self.moving or per_row, mask=None if dims else self.mask)
+
     def tile(self, batch: Tensor) -> Tensor:
         """Repeats the rows of one minibatch until they fill the site's plates."""
         for plate in self.plates:
@@ -183,7 +190,6 @@ class Survey(InitMessenger):
     def _describe(self, msg: Message) -> Latent:
         name, support, start = msg["name"], msg["fn"].support, msg["value"]
         event_dim, plates = len(msg["fn"].event_shape), self._plates_of(msg)
-        partial = [plate for plate in plates if plate.subsample_size not in (None, plate.size)]
         subsampled = any(plate.subsample_size for plate in plates)
         shape = _whole_shape(start.shape, plates, event_dim)
 
@@ -202,19 +208,18 @@ class Survey(InitMessenger):
         transform = None
         if not support.is_discrete and not msg["infer"].get("enumerate"):
             whole = None if moving else self._whole_starts.get(name)
-            if not moving:
-                support = map_bounds(support, lambda bound: _shared(bound, partial, event_dim))
-            support = map_bounds(support, lambda bound: bound.detach().clone())
+            support = map_bounds(support, _compact)
             free = _unconstrain(support, start if whole is None else whole)
             if free is None:
                 self.problems.append(_outside(name, support))
             start = start if free is None else free
             transform = None if core_of(support) is constraints.real else bijection(support)
-        mask = mask if masked and not subsampled else None
+        mask = mask if masked else None
         latent = Latent(
             name, plates, shape, event_dim, support, transform, start, mask, masked, moving, parents
         )
-        return latent._replace(start=latent.tile(start))
+        latent = latent._replace(start=latent.tile(start))
+        return latent.subsampled_in({plate.name for plate in plates if plate.subsample_size})
 
     def _continuous(self) -> set[str]:
         return {name for name, site in self.sites.items() if self._is_wanted(site)}
@@ -228,12 +233,12 @@ def _whole_shape(shape: torch.Size, plates: tuple[Plate, ...], event_dim: int) -
     return torch.Size(sizes)
 
 
-def _shared(bound: Tensor, plates: list[Plate], event_dim: int) -> Tensor:
-    """One row of a bound that is the same for every row of ``plates``."""
-    for plate in plates:
-        if bound.dim() >= event_dim - plate.dim:
-            bound = bound.narrow(plate.dim - event_dim, 0, 1)
-    return bound
+def _compact(bound: Tensor) -> Tensor:
+    """A copy of ``bound`` with size 1 at each dim where it is constant, so it suits any batch."""
+    for dim in range(bound.dim()):
+        if bound.shape[dim] > 1 and (bound == bound.narrow(dim, 0, 1)).all():
+            bound = bound.narrow(dim, 0, 1)
+    return bound.detach().clone()
 
 
 def _unconstrain(support: constraints.Constraint, value: Tensor) -> Tensor | None:
