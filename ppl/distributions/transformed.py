@@ -1,5 +1,6 @@
 """Distributions of transformed values."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,9 +10,10 @@ from torch import Size, Tensor
 from torch.distributions.utils import lazy_property
 
 from ppl.distributions import constraints
+from ppl.distributions.masking import masked_log_prob
 from ppl.distributions.numerics import log_add
-from ppl.distributions.shapes import broadcast_shape
-from ppl.distributions.torch_distribution import Shape, TorchDistribution
+from ppl.distributions.shapes import broadcast_shape, sum_rightmost
+from ppl.distributions.torch_distribution import MaskedDistribution, Shape, TorchDistribution
 from ppl.distributions.torch_transform import clear_cache
 
 _ELEMENTWISE = (
@@ -69,6 +71,24 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
             batch_shape, _instance, base_dist=base_dist, transforms=self.transforms
         )
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Scores ``value``. A tensor mask on the base also covers the checks and the Jacobian."""
+        base, count = self.base_dist, 0
+        if isinstance(base, td.Independent):
+            base, count = base.base_dist, base.reinterpreted_batch_ndims
+        if not (isinstance(base, MaskedDistribution) and isinstance(base._mask, Tensor)):
+            return self._unmasked_log_prob(value)
+        if count and not all(_keeps_shape(each, self.shape()) for each in self.transforms):
+            return self._unmasked_log_prob(value)  # The transforms mix masked entries with others.
+        inner = copy.copy(self)
+        inner.base_dist = base.base_dist
+        inner._batch_shape = self._batch_shape + self._event_shape[:count]
+        inner._event_shape = self._event_shape[count:]
+        return sum_rightmost(masked_log_prob(inner, value, base._mask), count)
+
+    def _unmasked_log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value)
+
     def clear_cache(self) -> None:
         """Forgets the values that the transforms cached, which go stale when parameters move."""
         for transform in self.transforms:
@@ -88,7 +108,7 @@ class FoldedDistribution(TransformedDistribution):
             )
         super().__init__(base_dist, td.AbsTransform(), validate_args)
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def _unmasked_log_prob(self, value: Tensor) -> Tensor:
         value = self._checked(value, torch.get_default_dtype())
         log_prob = log_add(self.base_dist.log_prob(value), self.base_dist.log_prob(-value))
         return torch.where(value < 0, -torch.inf, log_prob)

@@ -230,3 +230,15 @@ def test_masked_enumeration_of_a_categorical():
     probs = torch.tensor([[0.2, 0.8], [0.5, 0.5], [0.9, 0.1]])
     fn = dist.Categorical(probs).mask(MASK)
     assert_close(fn.log_prob(fn.enumerate_support(expand=False)), probs.T.log() * MASK)
+
+
+def test_mask_on_the_base_of_a_transformed_distribution():
+    loc, value = torch.zeros(3, requires_grad=True), torch.tensor([2.0, math.nan, 2.0])
+    base = dist.Normal(loc, 1.0).mask(MASK)
+    fn = dist.TransformedDistribution(base.to_event(1), transforms.ExpTransform())
+    log_prob = fn.log_prob(value)
+    log_prob.backward()
+    assert log_prob.item() == pytest.approx(2 * stats.lognorm.logpdf(2, 1))
+    assert_close(loc.grad, math.log(2) * MASK)
+    folded = dist.FoldedDistribution(base).log_prob(value)
+    assert_close(folded, float(stats.halfnorm.logpdf(2)) * MASK)
