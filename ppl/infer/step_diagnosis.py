@@ -3,13 +3,14 @@
 import cmath
 import gc
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ppl import settings
 from ppl.distributions.util import masked_log_prob
+from ppl.optim import PyroOptim
 from ppl.params import get_param_store
 from ppl.poutine.runtime import Message
 
@@ -96,35 +97,33 @@ def outside_leaves(loss: Tensor, sites: Sequence[Message], own: Iterable[Tensor]
     return [leaf for leaf in leaves if leaf not in known]
 
 
-def survey_leaves(leaves: Sequence[Tensor]) -> tuple[bool, list[str]]:
+def survey_leaves(leaves: Sequence[Tensor], declared: Container[str]) -> tuple[bool, list[str]]:
     """Whether a torch optimizer holds any of ``leaves``, and a description of each forgotten one.
 
-    A leaf in the store is not forgotten: hiding it with ``poutine.block`` is how it is frozen.
+    A leaf that was ``declared`` is not forgotten: hiding it with ``poutine.block`` freezes it.
     """
     if not leaves:
         return False, []
-    # isinstance() would read __class__, which makes lazy and deprecated objects act.
-    kinds = (torch.optim.Optimizer, torch.nn.Module)
-    objects = [found for found in gc.get_objects() if issubclass(type(found), kinds)]
-    held = {
-        id(param)
-        for found in objects
-        for group in vars(found).get("param_groups", ())
-        for param in group["params"]
-    }
-    labels = {
-        id(param): f"{type(found).__name__}.{name}"
-        for found in objects
-        for name, param in vars(found).get("_parameters", {}).items()
-    }
-    store = get_param_store()
-    forgotten = [
-        _describe(leaf, labels)
-        for leaf in leaves
-        if id(leaf) not in held and store.param_name(leaf) is None
-    ]
-    return any(id(leaf) in held for leaf in leaves), forgotten
-
-
-def _describe(leaf: Tensor, labels: Mapping[int, str]) -> str:
-    return f"{labels.get(id(leaf), 'a tensor')} of shape {tuple(leaf.shape)}"
+    by_torch: set[Tensor] = set()
+    by_ppl: set[Tensor] = set()
+    labels: dict[Tensor, str] = {}
+    for found in gc.get_objects():
+        kind = type(found)  # isinstance() would read __class__, which wakes lazy objects.
+        if issubclass(kind, torch.nn.Module):
+            for name, param in vars(found).get("_parameters", {}).items():
+                labels[param] = f"{kind.__name__}.{name}"
+        elif issubclass(kind, torch.optim.Optimizer):
+            for group in vars(found).get("param_groups", ()):
+                by_torch.update(group["params"])
+        elif issubclass(kind, PyroOptim) and "_params" in vars(found):
+            by_ppl.update(found.optim_objs)
+    forgotten = []
+    for leaf in leaves:
+        name = get_param_store().param_name(leaf)
+        if leaf in by_torch or leaf in by_ppl or name in declared:
+            continue
+        if name is None:
+            forgotten.append(f"{labels.get(leaf, 'a tensor')} of shape {tuple(leaf.shape)}")
+        else:
+            forgotten.append(f"{name!r} (declared only outside the model and guide)")
+    return not by_torch.isdisjoint(leaves), forgotten

@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ppl.compiler import is_recording
 from ppl.infer import step_diagnosis, svi_checkpoint
-from ppl.infer.capture import Capture
+from ppl.infer.capture import Capture, watch_declarations
 from ppl.infer.elbo import ELBO
 from ppl.infer.step_diagnosis import is_finite, listing
 from ppl.optim import PyroOptim
@@ -46,7 +47,7 @@ class SVI:
         num_samples: int = 0,
         num_steps: int = 0,
     ) -> None:
-        _check_arguments(model, guide, optim, loss)
+        _check_arguments(model, guide, optim, loss_and_grads if loss is None else loss)
         if num_samples or num_steps:
             warnings.warn(
                 "SVI's num_samples and num_steps have no effect. Pass the number of steps to "
@@ -69,10 +70,9 @@ class SVI:
         self._has_run = False
         self._loaded: svi_checkpoint.Loaded | None = None
         # Learnt at the first step: the leaves that get gradients but are not ours to update,
-        # whether a torch optimizer waits for those gradients, and our leaves that no store has.
+        # and whether a torch optimizer waits for those gradients.
         self._outside_leaves: list[weakref.ref[Tensor]] | None = None
         self._feeds_other_optimizer = False
-        self._local_names: list[str] = []
 
     def step(self, /, *args: Any, **kwargs: Any) -> float:
         """Takes one gradient step, and returns the loss before it. Arguments go to model and guide.
@@ -81,9 +81,10 @@ class SVI:
         """
         self._begin_step(args, kwargs)
         rng_state, capture = torch.get_rng_state(), Capture(clear_grads=True)
-        loss, params, grads = self._gradients(args, kwargs, capture)
         if self._outside_leaves is None:
-            self._inspect_first_step(loss, capture)
+            loss, params, grads = self._first_gradients(args, kwargs, capture)
+        else:
+            loss, params, grads = self._gradients(args, kwargs, capture)
         if not self._finish_step(loss, params, grads, args, kwargs):
             bad = [p for p, grad in zip(params, grads, strict=True) if not is_finite(grad)]
             self._report_skip(loss, bad, capture, rng_state, args, kwargs)
@@ -92,19 +93,15 @@ class SVI:
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
         self._finish_loading(args, kwargs)
-        loss = self._evaluate(args, kwargs)
+        with torch.no_grad():
+            loss = _as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
         self._has_run = True
         return _as_number(loss)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes parameters, module buffers, optimizer, step count and random state to one file."""
-        if self._local_names:
-            raise ValueError(
-                f"Cannot save parameter {listing(map(repr, self._local_names))}: it is not in the "
-                "store. Turn module_local_params off, or save the modules' state_dict() instead."
-            )
-        has_run = self._has_run or self._loaded is not None
-        svi_checkpoint.save_fit(path, self.optim, svi_checkpoint.Progress(self.step_count, has_run))
+        progress = svi_checkpoint.Progress(self.step_count, self._has_run)
+        svi_checkpoint.save_fit(path, self._fit(), progress, self._loaded)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
         """Restores what :meth:`save` wrote, before or after the first call of the guide.
@@ -113,23 +110,25 @@ class SVI:
 
         :param strict: requires the file and the program to have the same parameters by name.
         """
-        progress, loaded, install = svi_checkpoint.stage_fit(
-            path, self.optim, self._has_run, strict
-        )
+        # Clearing the store makes a program set itself up again.
+        has_run = self._has_run and bool(len(get_param_store()) or self._fit().local_tensors())
+        progress, loaded, install = svi_checkpoint.stage_fit(path, self._fit(), has_run, strict)
         with DeferInterrupt():
             install()
-            self.step_count = progress.steps
-            self._loaded = loaded if progress.has_run and not self._has_run else None
+            self.step_count, self._has_run, self._loaded = progress.steps, has_run, loaded
         if self._elbo is not None:
             self._elbo.set_step(max(self.step_count - 1, 0))
 
-    def _evaluate(self, args: Args, kwargs: Kwargs) -> Tensor:
-        with torch.no_grad():
-            return _as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
+    def _fit(self) -> svi_checkpoint.Fit:
+        return svi_checkpoint.Fit(self.model, self.guide, self.optim)
+
+    def _objective(self) -> Callable[..., Any]:
+        return self.loss_and_grads if self._has_custom_backward() else self._differentiable_loss
 
     def _finish_loading(self, args: Args, kwargs: Kwargs) -> None:
         if self._loaded is not None:
-            svi_checkpoint.rehearse(lambda: self._evaluate(args, kwargs), self._loaded)
+            evaluate = partial(self._objective(), self.model, self.guide, *args, **kwargs)
+            svi_checkpoint.rehearse(self._fit(), self._loaded, evaluate)
             self._loaded, self._has_run = None, True
 
     def _begin_step(self, args: Args, kwargs: Kwargs) -> None:
@@ -152,14 +151,13 @@ class SVI:
         It changes no Python state, and leaves no ``grad`` on a parameter, whatever is raised.
         """
         capture = capture or Capture(clear_grads=True)
-        custom = self._has_custom_backward()
-        compute = self.loss_and_grads if custom else self._differentiable_loss
-        retain_graph = getattr(self._elbo or compute, "retain_graph", None)
+        compute = self._objective()
+        retain_graph = None if self._elbo is None else self._elbo.retain_graph
         try:
             with torch.enable_grad():
                 loss = _as_tensor(capture(compute)(self.model, self.guide, *args, **kwargs))
             leaves = list(capture.names)
-            if custom or not loss.requires_grad:
+            if compute is self.loss_and_grads or not loss.requires_grad:
                 grads = [leaf.grad for leaf in leaves]
             elif leaves and is_recording():
                 grads = [*torch.autograd.grad(loss, leaves, None, retain_graph, allow_unused=True)]
@@ -205,12 +203,15 @@ class SVI:
             for param in params:
                 param.grad = None
 
-    def _inspect_first_step(self, loss: Tensor, capture: Capture) -> None:
+    def _first_gradients(
+        self, args: Args, kwargs: Kwargs, capture: Capture
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Like :meth:`_gradients`, but also looks for trainable tensors that a step leaves out."""
+        with watch_declarations() as declared:
+            loss, params, grads = self._gradients(args, kwargs, capture)
         leaves = step_diagnosis.outside_leaves(loss, capture.sites, capture.names)
-        self._feeds_other_optimizer, forgotten = step_diagnosis.survey_leaves(leaves)
+        self._feeds_other_optimizer, forgotten = step_diagnosis.survey_leaves(leaves, declared)
         self._outside_leaves = [weakref.ref(leaf) for leaf in leaves]
-        store = get_param_store()
-        self._local_names = [n for p, n in capture.names.items() if store.param_name(p) is None]
         if forgotten:
             warnings.warn(
                 f"The loss depends on trainable tensors that no optimizer holds, so they will not "
@@ -219,6 +220,7 @@ class SVI:
                 ".requires_grad_(False).",
                 stacklevel=3,
             )
+        return loss, params, grads
 
     def _report_skip(
         self,
@@ -249,7 +251,7 @@ class SVI:
         self, bad: list[Tensor], rng_state: Tensor, args: Args, kwargs: Kwargs
     ) -> str:
         """Repeats the step's draws, because its backward pass has freed the graph."""
-        with contextlib.suppress(Exception), svi_checkpoint.no_trace_left(), torch.enable_grad():
+        with contextlib.suppress(Exception), self._fit().preserved(), torch.enable_grad():
             torch.set_rng_state(rng_state)
             with Capture() as capture:
                 self._differentiable_loss(self.model, self.guide, *args, **kwargs)

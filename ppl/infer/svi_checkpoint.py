@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ppl import settings
 from ppl.infer.capture import Capture
 from ppl.infer.step_diagnosis import listing
 from ppl.optim import PyroOptim, nested
@@ -14,6 +16,7 @@ from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
 from ppl.params.state import pack_state, unpack_state
+from ppl.poutine.messenger import unwrap
 from ppl.util import get_rng_state, set_rng_state
 
 
@@ -26,27 +29,72 @@ class Loaded(NamedTuple):
     """What is still to be done about a checkpoint that was loaded before the first call."""
 
     path: str
-    names: frozenset[str] | None  # The parameters in the file, unless others are allowed.
+    strict: bool
+    names: frozenset[str]  # The parameters in the file's store.
+    local: dict[str, Tensor]
 
 
-def save_fit(path: str | os.PathLike[str], optim: PyroOptim, progress: Progress) -> None:
+class Fit(NamedTuple):
+    model: Callable[..., Any]
+    guide: Callable[..., Any]
+    optim: PyroOptim
+
+    def local_tensors(self) -> dict[str, Tensor]:
+        """The state that model and guide keep out of the store under ``module_local_params``."""
+        tensors: dict[str, Tensor] = {}
+        if settings.module_local_params():
+            for role, program in (("model", self.model), ("guide", self.guide)):
+                module = getattr(unwrap(program), "__self__", unwrap(program))
+                if isinstance(module, torch.nn.Module):
+                    tensors |= module.state_dict(prefix=f"local/{role}.", keep_vars=True)
+        return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Puts the random state, and the values of parameters and buffers, back on exit."""
+        store = get_param_store()
+        state, rng = store.get_state(), get_rng_state()
+        local = {name: value.detach().clone() for name, value in self.local_tensors().items()}
+        try:
+            yield
+        finally:
+            with DeferInterrupt():
+                set_rng_state(rng)
+                store.set_state(state)
+                _set_local(self, local)
+
+
+def save_fit(
+    path: str | os.PathLike[str], fit: Fit, progress: Progress, loaded: Loaded | None
+) -> None:
     """Writes the store, the optimizer, the random state and ``progress`` to one file."""
-    tensors, store = pack_state(get_param_store().get_state())
+    store, local = get_param_store(), fit.local_tensors()
+    if settings.module_local_params() and not fit.optim._needs_closure:
+        covered = set(local.values())
+        if any(p not in covered and store.param_name(p) is None for p in fit.optim.optim_objs):
+            raise ValueError(
+                "Cannot save: under module_local_params, a trained module is neither the model nor "
+                "the guide, nor part of them. Make it a submodule, or turn the setting off."
+            )
+    if loaded is not None:  # The file is to be as it was loaded.
+        progress, local = progress._replace(has_run=True), local | loaded.local
+    tensors, record = pack_state(store.get_state())
     metadata = {
-        "store": store,
-        "optim": nested.split(optim.get_state(), "optim", tensors),
+        "store": record,
+        "optim": nested.split(fit.optim.get_state(), "optim", tensors),
         "rng": nested.split(get_rng_state(), "rng", tensors),
-        "svi": {**progress._asdict(), "optimizer": optim._kind()},
+        "svi": {**progress._asdict(), "optimizer": fit.optim._kind()},
     }
-    write_checkpoint(path, tensors, metadata)
+    write_checkpoint(path, tensors | local, metadata)
 
 
 def stage_fit(
-    path: str | os.PathLike[str], optim: PyroOptim, has_run: bool, strict: bool
-) -> tuple[Progress, Loaded, Callable[[], None]]:
+    path: str | os.PathLike[str], fit: Fit, has_run: bool, strict: bool
+) -> tuple[Progress, Loaded | None, Callable[[], None]]:
     """Reads and checks a file, changing nothing. The returned function installs it."""
-    path, store = os.fspath(path), get_param_store()
+    path, store, optim = os.fspath(path), get_param_store(), fit.optim
     tensors, metadata = read_checkpoint(path)
+    local = {name: tensor for name, tensor in tensors.items() if name.startswith("local/")}
     try:
         if "svi" not in metadata:
             raise ValueError(
@@ -69,6 +117,7 @@ def stage_fit(
             saved = (name for name in optim_state if name in state["params"])
             _check_names("has the unknown", (name for name in saved if name not in store))
         store.check_state(state)
+        _check_local(fit, local, strict and has_run)
         install_optim = optim._stage(optim_state)
         rng = _checked_rng_state(nested.join(metadata["rng"], tensors))
     except ValueError as error:
@@ -76,39 +125,53 @@ def stage_fit(
 
     def install() -> None:
         store.set_state(state)
+        _set_local(fit, local)
         install_optim()
         set_rng_state(rng)
 
-    loaded = Loaded(path, frozenset(state["params"]) if strict else None)
-    return Progress(record["steps"], record["has_run"]), loaded, install
+    progress = Progress(record["steps"], record["has_run"])
+    loaded = Loaded(path, strict, frozenset(state["params"]), local)
+    return progress, loaded if progress.has_run and not has_run else None, install
 
 
-def rehearse(evaluate: Callable[[], object], loaded: Loaded) -> None:
+def rehearse(fit: Fit, loaded: Loaded, evaluate: Callable[[], object]) -> None:
     """Does the set-up of a first call, which the saved fit had behind it, leaving no other trace.
 
     Set-up draws random numbers (a guide's prototype, initial values), which would otherwise shift
     the stream that the checkpoint restored.
     """
-    with no_trace_left(), Capture() as capture:
+    earlier = fit.local_tensors()
+    with fit.preserved(), torch.enable_grad(), Capture() as capture:
         evaluate()
-    if loaded.names is not None:
-        try:
-            _check_names("lacks", (n for n in capture.names.values() if n not in loaded.names))
-        except ValueError as error:
-            raise ValueError(f"Cannot resume from {loaded.path!r}. {error}") from None
-
-
-@contextmanager
-def no_trace_left() -> Iterator[None]:
-    """Puts the random state, and the values of parameters and module buffers, back on exit."""
-    store = get_param_store()
-    state, rng = store.get_state(), get_rng_state()
+    for leaf in capture.names:
+        leaf.grad = None
     try:
-        yield
-    finally:
-        with DeferInterrupt():
-            set_rng_state(rng)
-            store.set_state(state)
+        _check_local(fit, loaded.local, loaded.strict)
+        if loaded.strict:
+            stored = (get_param_store().param_name(leaf) for leaf in capture.names)
+            _check_names("lacks", (name for name in stored if name and name not in loaded.names))
+    except ValueError as error:
+        raise ValueError(f"Cannot resume from {loaded.path!r}. {error}") from None
+    _set_local(fit, {name: value for name, value in loaded.local.items() if name not in earlier})
+
+
+def _check_local(fit: Fit, saved: dict[str, Tensor], same_names: bool) -> None:
+    live = fit.local_tensors()
+    if same_names:
+        _check_names("lacks", (name for name in live if name not in saved))
+        _check_names("has the unknown", (name for name in saved if name not in live))
+    for name, value in live.items():
+        if name in saved and saved[name].shape != value.shape:
+            raise ValueError(
+                f"It has {name!r} with shape {tuple(saved[name].shape)}, but the module's has "
+                f"shape {tuple(value.shape)}. Use the model and guide that it was saved with."
+            )
+
+
+def _set_local(fit: Fit, saved: dict[str, Tensor]) -> None:
+    for name, value in fit.local_tensors().items():
+        if name in saved:
+            value.detach().copy_(saved[name])
 
 
 def _check_names(problem: str, names: Iterable[str]) -> None:

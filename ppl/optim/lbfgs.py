@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl.optim.optimizers import NamedOptim
+from ppl.optim.wrapped import grad_or_zeros
 
 
 class LBFGS(NamedOptim):
@@ -45,8 +46,7 @@ class LBFGS(NamedOptim):
             for param in params:
                 param.grad = None
             loss = closure()
-            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
-            vector.grad = _concatenate(grads)
+            vector.grad = _concatenate([grad_or_zeros(param) for param in params])
             if not (torch.as_tensor(loss).isfinite() and vector.grad.isfinite().all()):
                 raise FloatingPointError(
                     "LBFGS reached a non-finite loss or gradient, and its step was undone. Lower "

@@ -102,8 +102,10 @@ class PyroOptim:
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         """Updates the parameters that have a ``.grad``. Other arguments go to torch's ``step``."""
-        pairs = [(param, param.grad) for param in dict.fromkeys(params) if param.grad is not None]
-        self.update([param for param, _ in pairs], [grad for _, grad in pairs], *args, **kwargs)
+        # A closure has yet to compute the gradients, so their absence means nothing.
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        leaves = [leaf for leaf in dict.fromkeys(params) if has_closure or leaf.grad is not None]
+        self.update(leaves, [wrapped.grad_or_zeros(leaf) for leaf in leaves], *args, **kwargs)
 
     def prepare(self, params: Iterable[Tensor]) -> None:
         """Creates the state of any parameter that lacks it, without taking a step."""
@@ -306,7 +308,7 @@ def _regradient(params: Sequence[Tensor], closure: Callable[[], Any]) -> list[Te
         param.grad = None
     with torch.enable_grad():
         closure()
-    return [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+    return [wrapped.grad_or_zeros(param) for param in params]
 
 
 def _forget(owner: "weakref.ref[PyroOptim]", key: int, _: object) -> None:

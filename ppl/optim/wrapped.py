@@ -5,7 +5,7 @@ alone.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,11 @@ from torch.optim import Optimizer
 def alias(param: Tensor) -> Tensor:
     """A new leaf that shares the memory of ``param``."""
     return param.detach().requires_grad_(param.requires_grad)
+
+
+def grad_or_zeros(param: Tensor) -> Tensor:
+    """The gradient of ``param``, where having none counts as zero."""
+    return torch.zeros_like(param) if param.grad is None else param.grad
 
 
 def step_all(
@@ -62,7 +67,7 @@ def _copy(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
-def _with_grad(arg: Callable[[], Any] | object, leaf: Tensor, param: Tensor) -> object:
+def _with_grad(arg: object, leaf: Tensor, param: Tensor) -> Any:
     """Makes a closure pass the gradient that it computes on to the alias."""
     if not callable(arg):
         return arg
@@ -70,7 +75,7 @@ def _with_grad(arg: Callable[[], Any] | object, leaf: Tensor, param: Tensor) -> 
     def closure() -> Any:
         param.grad = None
         loss = arg()
-        leaf.grad = torch.zeros_like(param) if param.grad is None else param.grad
+        leaf.grad = grad_or_zeros(param)
         return loss
 
     return closure

@@ -10,10 +10,10 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl import optim, poutine
-from ppl.compiler.torch_internals import DispatchMode
 from ppl.distributions import constraints
 from ppl.infer import SVI, Trace_ELBO
 from ppl.infer.autoguide import AutoDelta
+from ppl.nn import PyroModule
 from ppl.optim import rules
 
 ONE = torch.tensor(1.0)
@@ -134,19 +134,14 @@ def test_kl_schedule_sees_each_step():
     assert [svi.step() for _ in range(3)] == pytest.approx(expected)
 
 
-def test_recorded_gradients_equal_eager_ones():
-    class Passive(DispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            return op(*args, **(kwargs or {}))
+def test_recorded_gradients_equal_eager_ones(monkeypatch):
+    monkeypatch.setattr("ppl.infer.svi.is_recording", lambda: True)
 
     def model():
         ppl.param("unused", ONE)
         level_model()
 
-    svi = sgd(model)
-    svi.evaluate_loss()
-    with Passive():
-        _, params, grads = svi._gradients((), {})
+    _, params, grads = sgd(model)._gradients((), {})
     assert [ppl.get_param_store().param_name(param) for param in params] == ["level"]
     assert grads == [-1.0]
 
@@ -270,6 +265,26 @@ def test_forgotten_module_is_reported_once(elbo):
     with pytest.warns(UserWarning, match=r"Linear\.weight.*ppl\.module"):
         svi.step()
     svi.step()
+
+
+def test_module_registered_outside_the_model_is_reported():
+    net = ppl.module("net", torch.nn.Linear(1, 1))
+    with pytest.warns(UserWarning, match=r"net\$\$\$weight.*outside the model"):
+        sgd(network_model(net)).step()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Linear, PyroModule[torch.nn.Linear]])
+def test_module_frozen_by_block_is_not_reported(kind):
+    net = kind(1, 1)
+    start = net.weight.item()
+
+    def model():
+        if not isinstance(net, PyroModule):
+            ppl.module("net", net)
+        network_model(net)()
+
+    sgd(poutine.block(model, hide_types=["param"])).step()
+    assert net.weight.item() == start
 
 
 def test_tensor_trained_by_a_torch_optimizer_gets_its_gradient():

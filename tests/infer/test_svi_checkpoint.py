@@ -1,3 +1,4 @@
+import copy
 import random
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from ppl import optim
 from ppl.distributions import constraints
 from ppl.infer import SVI, Trace_ELBO
 from ppl.infer.autoguide import AutoDiagonalNormal, AutoNormal, init_to_sample
+from ppl.nn import PyroModule
 from ppl.params.checkpoint import read_checkpoint
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
@@ -76,7 +78,9 @@ def test_500_steps_and_500_more_in_a_new_process(tmp_path):
         "module['train'](svi, 500)\n"
         "svi.save('resumed')\n"
     )
-    subprocess.run([sys.executable, "-W", "error", "-c", script, __file__], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-W", "error", "-c", script, __file__], cwd=tmp_path, check=True
+    )
     straight, resumed = (read_checkpoint(tmp_path / name) for name in ("straight", "resumed"))
     assert "store/buffers/net$$$0.running_mean" in straight[0]
     assert_identical(resumed[0], straight[0])
@@ -107,6 +111,36 @@ def test_load_at_any_time(before, guide_class, tmp_path):
     assert_identical(snapshot(svi), expected)
 
 
+@pytest.mark.parametrize("fresh", [False, True])
+def test_module_local_parameters(fresh, tmp_path):
+    class Regression(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1))
+
+        def forward(self):
+            mean = self.net(ROWS) + ppl.sample("offset", dist.Normal(0.0, 1.0))
+            ppl.sample("y", dist.Normal(mean, 1.0).to_event(2), obs=ROWS)
+
+    def local_fit():
+        model = Regression()
+        return SVI(model, AutoNormal(model, init_loc_fn=init_to_sample), optim.Adam(), Trace_ELBO())
+
+    with ppl.settings.context(module_local_params=True):
+        svi = local_fit()
+        svi.step()
+        svi.save(tmp_path / "fit")
+        expected = [svi.step(), svi.step()], copy.deepcopy(svi.model.state_dict())
+        svi = local_fit() if fresh else svi
+        svi.load(tmp_path / "fit")
+        assert_identical(([svi.step(), svi.step()], svi.model.state_dict()), expected)
+
+        hidden = SVI(lambda: svi.model(), svi.guide, optim.Adam(), Trace_ELBO())
+        hidden.step()
+        with pytest.raises(ValueError, match="submodule"):
+            hidden.save(tmp_path / "fit")
+
+
 def test_load_after_clearing_the_store(tmp_path):
     svi = full_fit()
     train(svi, 3)
@@ -115,6 +149,18 @@ def test_load_after_clearing_the_store(tmp_path):
     ppl.clear_param_store()
     svi.load(tmp_path / "fit")
     assert train(svi, 3) == losses
+
+
+def test_resumed_loss_may_use_autograd(tmp_path):
+    def slope(model, guide):
+        level = ppl.param("level", torch.tensor(1.0))
+        return torch.autograd.grad(level**3, level, create_graph=True)[0]
+
+    first, second = (SVI(print, print, optim.SGD(lr=0.1), slope) for _ in range(2))
+    first.step()
+    first.save(tmp_path / "fit")
+    second.load(tmp_path / "fit")
+    assert second.step() == pytest.approx(3 * (1 - 0.1 * 6) ** 2)
 
 
 def test_checkpoint_from_before_the_first_call(tmp_path):

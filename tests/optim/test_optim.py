@@ -107,6 +107,20 @@ def test_sparse_gradient_moves_only_its_rows(name):
     torch.testing.assert_close(table.weight.flatten(), torch.tensor([0.0, -0.1, 0.0]))
 
 
+@pytest.mark.parametrize("name", ["LBFGS", "SGD", "Adamax"])
+def test_closure_supplies_the_gradient(name):
+    def closure(param):
+        param.grad = None
+        loss = param.pow(4).sum()
+        loss.backward()
+        return loss
+
+    param, twin = leaf(), leaf("twin")
+    getattr(optim, name)(lr=0.01)([param], partial(closure, param))
+    getattr(torch.optim, name)([twin], lr=0.01).step(partial(closure, twin))
+    torch.testing.assert_close(param, twin)
+
+
 def test_per_parameter_arguments_by_name():
     net = ppl.module("net", torch.nn.Linear(1, 1, bias=False))
     params, seen = [leaf("a.b"), net.weight], []

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from unittest import mock
 
 import pyro.optim
 import pytest
@@ -66,6 +67,12 @@ class Log(DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def recording():
+    with mock.patch("ppl.optim.rule_state.is_recording", return_value=True), Log() as log:
+        yield log
+
+
 def all_options(name):
     for values in itertools.product(*CHOICES[name].values()):
         options = dict(zip(CHOICES[name], values, strict=True))
@@ -102,14 +109,14 @@ def compare(name, options, mode=contextlib.nullcontext, dtype=torch.float64, **t
     torch.testing.assert_close(ours, theirs, **(tolerance or {"rtol": 1e-10, "atol": 1e-12}))
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, Log])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, recording])
 @pytest.mark.parametrize("name", CHOICES)
 def test_every_combination_of_options(name, mode):
     for options in all_options(name):
         compare(name, options, mode)
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, Log])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, recording])
 @pytest.mark.parametrize("name", CHOICES)
 def test_float32(name, mode):
     compare(name, {}, mode, torch.float32, rtol=1e-5, atol=1e-6)
@@ -127,7 +134,7 @@ def test_complex_parameters(name):
     eps=st.floats(1e-10, 1),
 )
 def test_adam_at_any_setting(lr, betas, eps):
-    compare("Adam", {"lr": lr, "betas": betas, "eps": eps}, Log, rtol=1e-8, atol=1e-9)
+    compare("Adam", {"lr": lr, "betas": betas, "eps": eps}, recording, rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "ClippedAdam"])
@@ -140,7 +147,7 @@ def test_recorded_update_is_the_same_program_along_a_schedule(name):
     key, programs = optimizer._recording_key(), []
     for _ in range(6):
         grads = [torch.randn_like(param) for param in ours]
-        with Log() as log:
+        with recording() as log:
             optimizer.update(ours, grads)
         programs.append(log.calls)
         for param, grad in zip(theirs, grads, strict=True):
