@@ -88,10 +88,11 @@ def sample(
 
 def _impute(name: str, fn: Any, obs: Any, obs_mask: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     seen = torch.as_tensor(as_mask(name, obs_mask), device=getattr(obs, "device", None))
+    infer = kwargs.pop("infer")  # Its options, such as enumeration, are for the latent part.
     with poutine.mask(mask=seen):
-        known = sample(f"{name}_observed", fn, *args, obs=obs, **kwargs | {"infer": None})
+        known = sample(f"{name}_observed", fn, *args, obs=obs, **kwargs)
     with poutine.mask(mask=~seen):
-        drawn = sample(f"{name}_unobserved", fn, *args, **kwargs)
+        drawn = sample(f"{name}_unobserved", fn, *args, infer=infer, **kwargs)
     event_dim = len(fn.event_shape)
     if not drawn.is_floating_point():  # Categories with gaps can only have come as floats.
         known = known.to(drawn.dtype)

@@ -241,3 +241,9 @@ def test_torchs_own_distributions_can_be_sampled():
     expected = stats.norm.logpdf(value.detach()) @ [1, 2, 3]
     assert value.requires_grad
     assert tracer.trace.log_prob_sum().item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_lazy_module_can_be_registered_before_it_has_shapes():
+    layer = ppl.module("net", nn.LazyLinear(2))
+    layer(torch.ones(3))
+    assert ppl.param("net$$$weight").shape == (2, 3)

@@ -148,7 +148,7 @@ class PyroModule(nn.Module):
             return self._read_param(name, f"{name}_unconstrained", *own["_pyro_params"][name])
         if name in own["_pyro_samples"]:
             return self._read_sample(name, own["_pyro_samples"][name])
-        value = super().__getattr__(name)
+        value: Any = super().__getattr__(name)
         if name in own["_modules"]:
             if value is not None and self._in_call():
                 self._register_child(name, value)

@@ -200,6 +200,8 @@ class ParamStoreDict:
             self._create(name, initial, constraint)
             return self[name]
         value = constrain(entry.leaf, entry.constraint)
+        if initial is value:  # A module's own parameter; a lazy module's has no shape yet.
+            return value
         shape = getattr(initial, "shape", () if isinstance(initial, int | float) else value.shape)
         if shape != value.shape and (  # A scalar start may have met bounds that are vectors.
             len(shape) < entry.constraint.event_dim

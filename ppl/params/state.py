@@ -32,7 +32,7 @@ def decode_constraint(value: Any) -> Any:
     classes = {_class_name(cls): cls for cls in _subclasses(Constraint)}
     if value["class"] not in classes:
         raise ValueError(f"its constraint {value['class']} is unknown; import or define it first")
-    constraint = object.__new__(classes[value["class"]])
+    constraint: Constraint = object.__new__(classes[value["class"]])
     vars(constraint).update({key: decode_constraint(x) for key, x in value["fields"].items()})
     # Programs test for the named constraints by identity.
     named = (c for c in vars(constraints).values() if isinstance(c, Constraint))
@@ -92,7 +92,7 @@ def _class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Constraint]) -> Iterator[type[Constraint]]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

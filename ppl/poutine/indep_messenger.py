@@ -37,7 +37,7 @@ class IndepMessenger(Messenger):
     def __init__(
         self, name: str, size: int, dim: int | None = None, device: torch.device | str | None = None
     ) -> None:
-        if dim is not None and not (isinstance(dim, int) and dim < 0):
+        if dim is not None and not (hasattr(dim, "__index__") and dim < 0):
             raise ValueError(
                 f"Plate {name!r} got dim={dim!r}. Plate dims are negative integers: they count "
                 "from the right of the batch shape, starting at -1."
@@ -45,7 +45,7 @@ class IndepMessenger(Messenger):
         self.name = name
         self.size = size
         self.subsample_size = size
-        self.dim = dim
+        self.dim = None if dim is None else int(dim)
         self.device = device
         self.counter = 0
         self._indices: Tensor | None = None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Independent, constraints
 
 from ppl import distributions as dist
 
@@ -48,15 +48,15 @@ def as_tensor(name: str, data: Any) -> Tensor:
         if array.dtype.kind in "iu":
             return torch.from_numpy(array.astype(np.int64, order="C"))
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise _not_numeric(name, data) from error
 
 
 def _as_array(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(float).filled(np.nan)
+        return np.ma.filled(data.astype(float), np.nan)
     categorical = getattr(data, "array", data)  # A pandas Series or Index wraps its Categorical.
-    if hasattr(categorical, "categories") and categorical.categories.dtype.kind not in "biuf":
+    if hasattr(type(categorical), "codes") and categorical.categories.dtype.kind not in "biuf":
         codes = np.asarray(categorical.codes)  # Labels have no value but their position.
         return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
     return np.asarray(data)
@@ -141,14 +141,16 @@ def skip_missing(site: dict[str, Any]) -> None:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return
     base = fn
-    while isinstance(base, torch.distributions.Independent):
+    while isinstance(base, Independent | dist.MaskedDistribution):
         base = base.base_dist
     present = ~value.isnan()
-    if event_dim := len(base.event_shape):
+    event_dim = len(base.event_shape)
+    within_event = event_dim < len(fn.event_shape)
+    if event_dim:
         entries = present.flatten(-event_dim)
         present = entries.all(-1)
         partial = entries.any(-1) & ~present
-        if base is fn and site["mask"] is not None:
+        if not within_event and site["mask"] is not None:
             partial = partial & site["mask"]
         if partial.any():
             raise ValueError(
@@ -156,12 +158,18 @@ def skip_missing(site: dict[str, Any]) -> None:
                 f"and missing='skip' cannot leave out a part of a {type(base).__name__} event. "
                 "Set those events wholly to NaN, or model their missing entries as latent."
             )
-    if base is fn:
+    if within_event:  # Its entries are independent, so each can be left out alone.
+        site["fn"] = _mask_innermost(fn, present)
+    else:
         site["mask"] = combine_masks(site["mask"], present)
-    else:  # The entries of one event are independent, so each can be left out alone.
-        site["fn"] = dist.MaskedDistribution(base, present).to_event(
-            len(fn.event_shape) - event_dim
-        )
+
+
+def _mask_innermost(fn: Any, mask: Tensor) -> Any:
+    if isinstance(fn, Independent):
+        return _mask_innermost(fn.base_dist, mask).to_event(fn.reinterpreted_batch_ndims)
+    if isinstance(fn, dist.MaskedDistribution):
+        return _mask_innermost(fn.base_dist, mask).mask(fn._mask)
+    return dist.MaskedDistribution(fn, mask)
 
 
 def diagnose_data(site: dict[str, Any]) -> str | None:

@@ -17,7 +17,7 @@ class ScaleMessenger(Messenger):
             weights = as_tensor("poutine.scale", scale)
             scale = weights.to(torch.get_default_device(), torch.get_default_dtype())
         if isinstance(scale, Tensor):
-            is_positive = not settings.validation_enabled() or (scale > 0).all()
+            is_positive = not settings.validation_enabled() or bool((scale > 0).all())
         else:
             is_positive = scale > 0
         if not is_positive:

@@ -68,10 +68,13 @@ def test_data_takes_the_precision_of_the_distribution():
 def test_float64_tensor_works_or_names_the_cause():
     data = torch.ones(2, dtype=torch.float64)
     assert log_density(dist.Normal(0.0, 1.0), data) == pytest.approx(2 * stats.norm.logpdf(1))
-    with pytest.raises(RuntimeError, match=r"(?s)'reading'.*float64"):
-        log_density(
-            dist.LowRankMultivariateNormal(torch.zeros(2), torch.ones(2, 1), torch.ones(2)), data
-        )
+
+    class Projected(dist.Normal):
+        def log_prob(self, value):
+            return super().log_prob(value @ torch.ones(2))
+
+    with pytest.raises(RuntimeError, match=r"(?s)'reading'.*value has dtype torch.float64"):
+        log_density(Projected(0.0, 1.0), data)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +119,8 @@ def test_skipping_inside_events():
     independent = dist.Normal(torch.zeros(2), 1.0).to_event(1)
     actual = log_density(independent, data, missing="skip")
     assert actual.item() == pytest.approx(stats.norm.logpdf([1, 2, 3]).sum())
+    actual = log_density(independent.mask(torch.tensor([True, True, False])), data, missing="skip")
+    assert actual.item() == pytest.approx(stats.norm.logpdf(1))
     joint = dist.MultivariateNormal(torch.zeros(2), torch.eye(2))
     actual = log_density(joint, data[1:], missing="skip")
     assert actual.item() == pytest.approx(stats.norm.logpdf([2, 3]).sum())
