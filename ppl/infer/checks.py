@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Collection, Mapping
 from itertools import zip_longest
+from typing import NoReturn
 
-import torch
 from torch import Tensor
 
-from ppl.infer.sites import batch_shape_of, is_subsampled, log_density, scaled, unwrap
+from ppl.distributions.util import broadcast_shape
+from ppl.infer.sites import batch_shape_of, declares_shape, is_subsampled
 from ppl.poutine.enum_messenger import LAYOUT
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_factor
@@ -16,18 +17,34 @@ Sites = Mapping[str, Message]
 
 
 def check_site_shape(site: Message, nesting: int | None) -> None:
-    """Raises unless each batch dim of a site belongs to a plate or to an enumerated site."""
-    try:
-        problem = _shape_problem(site, batch_shape_of(site), nesting)
-    except ValueError:
-        problem = "its distribution, value, mask and scale do not broadcast together."
-    if problem is None:
-        return
-    if not type(unwrap(site["fn"])).__module__.startswith(("ppl.", "torch.")):
-        with torch.no_grad():  # A user's class need not declare its shapes.
-            problem = _shape_problem(site, scaled(log_density(site), site).shape, nesting)
-        if problem is None:
-            return
+    """Raises unless each batch dim of a site belongs to a plate or to an enumerated site.
+
+    This comes before scoring, where a column against a row could fill the memory.
+    """
+    for frame in site["cond_indep_stack"] if nesting is not None else ():
+        if frame.dim is not None and -frame.dim > nesting:
+            raise ValueError(
+                f"At site {site['name']!r}, plate stack overflow: plate {frame.name!r} is at dim "
+                f"{frame.dim}, beyond the dims kept for plates. Pass a larger max_plate_nesting, "
+                "or a lower first_available_dim."
+            )
+    if declares_shape(site["fn"]):
+        try:
+            problem = _shape_problem(site, batch_shape_of(site))
+        except ValueError:
+            problem = "its distribution, value, mask and scale do not broadcast together."
+        if problem:
+            _refuse(site, problem)
+
+
+def check_log_prob_shape(site: Message, log_prob: Tensor) -> None:
+    """Completes :func:`check_site_shape` for a distribution that does not declare its shape."""
+    shape = broadcast_shape(log_prob.shape, getattr(site["scale"], "shape", ()))
+    if problem := _shape_problem(site, shape):
+        _refuse(site, problem)
+
+
+def _refuse(site: Message, problem: str) -> NoReturn:
     shapes = {
         "batch_shape": getattr(site["fn"], "batch_shape", None),
         "event_shape": getattr(site["fn"], "event_shape", None),
@@ -43,17 +60,10 @@ def check_site_shape(site: Message, nesting: int | None) -> None:
     )
 
 
-def _shape_problem(site: Message, shape: tuple[int, ...], nesting: int | None) -> str | None:
+def _shape_problem(site: Message, shape: tuple[int, ...]) -> str | None:
     owned = set(site["infer"][LAYOUT].visible) if LAYOUT in site["infer"] else set()
     frames = [frame for frame in site["cond_indep_stack"] if frame.dim is not None]
     owned.update(frame.dim for frame in frames)
-    for frame in frames:
-        if nesting is not None and -frame.dim > nesting:
-            return (
-                f"plate stack overflow, as plate {frame.name!r} is at dim {frame.dim}, beyond the "
-                "dims kept for plates. Pass a larger max_plate_nesting (a lower "
-                "first_available_dim)."
-            )
     for dim in range(-len(shape), 0):
         if shape[dim] != 1 and dim not in owned:
             return f"dim {dim} of {tuple(shape)} belongs to no plate. {_advice(site, dim, shape)}"

@@ -60,7 +60,7 @@ def infer_discrete(
             nesting = max([-1 - first_available_dim, *(-(f.dim or 0) for f in get_plates())])
         with rehearsal() as staged:
             program = Program(staged(model), None, args, kwargs, nesting)
-            graph = EnumGraph(program.branches(share_minibatch=True), nesting)
+            graph = EnumGraph(program.branches(share_minibatch=True, audit=True), nesting)
         if strict_enumeration_warning and not graph.summed:
             warnings.warn(
                 "infer_discrete found no site to enumerate. Mark sites with config_enumerate or "

@@ -1,13 +1,13 @@
 """The base of all ELBOs: particles, the KL weight, and the forms derived from one estimator."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ppl.infer.capture import Capture
 from ppl.infer.program import Model, Program, infer_plate_nesting
 from ppl.infer.terms import Weight
 
@@ -16,7 +16,7 @@ __all__ = ["ELBO", "ELBOModule"]
 Schedule = Callable[[int], float]
 
 
-class ELBO(ABC):
+class ELBO:
     """An estimator of the negative evidence lower bound, and of its gradient.
 
     :param num_particles: How many draws from the guide the estimate averages.
@@ -133,9 +133,11 @@ class ELBO(ABC):
         """Returns the loss of this model and guide as a ``torch.nn.Module``."""
         return ELBOModule(model, guide, self)
 
-    @abstractmethod
     def _estimate(self, program: Program) -> Any:
         """Runs ``program`` once. By default, the result is the ELBO summed over its particles."""
+        raise NotImplementedError(
+            "ELBO is only a base: use Trace_ELBO, or override differentiable_loss in a subclass."
+        )
 
     def _combine(self, estimates: list[Any]) -> Tensor:
         """Turns the results of :meth:`_estimate` into the objective."""
@@ -173,9 +175,9 @@ def _check_weight(weight: float | Tensor) -> None:
 class ELBOModule(torch.nn.Module):
     """The loss of one model and guide, for torch's own optimizers and training loops.
 
-    ``parameters()`` has those of ``model`` and ``guide``, where they are modules. Call it once
-    before making the optimizer, so that lazy parameters exist. In training mode with gradients
-    on, each call is one step of a ``kl_weight`` schedule.
+    Call it once before making the optimizer. Then ``parameters()`` has those of ``model`` and
+    ``guide``, lazy ones too, and those that they declare with ``ppl.param`` or ``ppl.module``. In
+    training mode with gradients on, each call is one step of a ``kl_weight`` schedule.
     """
 
     def __init__(self, model: Model, guide: Model, elbo: ELBO) -> None:
@@ -183,9 +185,16 @@ class ELBOModule(torch.nn.Module):
         self.model = model
         self.guide = guide
         self.elbo = elbo
+        self.declared = torch.nn.Module()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
+        with Capture() as used:
+            loss = self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
+        owned = set(self.parameters())
+        declared: dict[str, Any] = self.declared._parameters  # A leaf need not be a Parameter.
+        for leaf, name in used.names.items():
+            if leaf not in owned:
+                declared[name.replace(".", "/")] = leaf
         if self.training and torch.is_grad_enabled():
             self.elbo._finish_step()
         return loss

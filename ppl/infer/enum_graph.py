@@ -15,7 +15,8 @@ from torch import Tensor
 from ppl.distributions import MaskedDistribution
 from ppl.infer.branching import BRANCH, UNSEEN, Branch
 from ppl.infer.program import Run
-from ppl.infer.sites import batch_shape_of, log_density, plates_of, split_mask
+from ppl.infer.scoring import log_density
+from ppl.infer.sites import batch_shape_of, declares_shape, plates_of, split_mask
 from ppl.ops.factors import Factor, Plate, Variable, align, check_table_size, listing, scope
 from ppl.poutine.enum_messenger import LAYOUT, Layout, place_on_dim, support_of
 from ppl.poutine.runtime import Message
@@ -29,7 +30,7 @@ class Node(NamedTuple):
     dims: dict[int, Variable]  # What each enumeration dim of the site's tensors stands for.
     variable: Variable | None  # The site's own, if it is enumerated.
     gate: Variable | None
-    parents: tuple[Variable, ...]  # All that its density varies with, the gate included.
+    parents: tuple[Variable, ...]  # All that its density may vary with, the gate included.
     choices: tuple[Variable, ...]  # The sequential sites that lead to the branch.
     run: Run
 
@@ -137,12 +138,15 @@ class EnumGraph:
             own_dim = layout.own_dim
             if own_dim is None:  # Score all of its values at once, on a dim that is free.
                 own_dim = min([-self.nesting, -len(batch_shape_of(site)), *dims]) - 1
-                site = {**site, "value": place_on_dim(support_of(site), own_dim)}
+                infer = {**infer, LAYOUT: Layout({**layout.visible, own_dim: name}, own_dim)}
+                site = {**site, "value": place_on_dim(support_of(site), own_dim), "infer": infer}
             size = batch_shape_of(site)[own_dim]
             variable = dims[own_dim] = self._variable(name, size, plates, in_model)
         shape = batch_shape_of(site)
         used = [variable for dim, variable in dims.items() if -dim <= len(shape) and shape[dim] > 1]
         check_table_size(used, math.prod(shape[max(len(shape) - self.nesting, 0) :]))
+        if not declares_shape(site["fn"]):
+            used = list(dims.values())
         parents = (*used, gate) if gate else tuple(used)
         choices = tuple(named[choice] for choice, _ in branch)
         return Node(site, plates, dims, variable, gate, parents, choices, run)

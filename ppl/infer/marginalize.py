@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ppl.distributions.util import scale_and_mask
 from ppl.infer.checks import check_site_shape
 from ppl.infer.enum_graph import EnumGraph, Node
 from ppl.infer.program import Model, Program, Run
-from ppl.infer.sites import is_subsampled, log_density, sample_sites, scaled
-from ppl.infer.terms import is_prior_draw
+from ppl.infer.scoring import log_density, scaled
+from ppl.infer.sites import is_subsampled, sample_sites
+from ppl.infer.terms import is_prior_draw, sum_entries
 from ppl.ops.contract import contract
 from ppl.ops.factors import Factor, Plate, connected, listing
 from ppl.poutine.trace_struct import Trace
@@ -49,6 +49,9 @@ def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) ->
         else:
             log_prob = log_density(node.site)
             factor = graph.pack(node, log_prob)
+            if graph.summed.isdisjoint(factor.variables):
+                others.append(node)
+                continue
         scored.append((node, log_prob))
         factors.append(factor)
     factors += [factor for gate, factor in graph.gates.items() if gate in graph.summed]
@@ -128,8 +131,7 @@ def graph_log_joint(graph: EnumGraph) -> Tensor:
     groups, others = split_model(graph)
     tables = [f.table for group in groups for f in sum_out(graph, group.factors, group.scale)]
     tables += [scaled(log_density(node.site), node.site) for node in others]
-    first, *rest = [table.sum() for table in tables] or [torch.zeros(())]
-    return sum(rest, first)
+    return sum_entries(tables)
 
 
 def trace_log_joint(trace: Trace, max_plate_nesting: int) -> Tensor:

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ppl.distributions import Delta
-from ppl.infer.sites import log_density, scaled, unwrap
+from ppl.infer.scoring import log_density, scaled
+from ppl.infer.sites import unwrap
 from ppl.infer.terms import Term, Weight, gradient_only, weigh
 from ppl.poutine.runtime import Message
 

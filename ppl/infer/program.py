@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ppl.infer.branching import Brancher, SharedMinibatches
 from ppl.infer.checks import check_model_guide_match, check_site_shape
+from ppl.infer.enum_audit import EnumAudit
 from ppl.infer.sites import sample_sites
 from ppl.ops.factors import Plate
 from ppl.poutine.block_messenger import BlockMessenger
@@ -70,7 +71,7 @@ class Program:
         particles: int = 1,
         strict: bool = True,
     ) -> None:
-        self._model, self._guide, self._args, self._kwargs = model, guide, args, kwargs
+        self.model, self.guide, self._args, self._kwargs = model, guide, args, kwargs
         self._particles, self._strict = particles, strict
         self.minibatches = SharedMinibatches()
         self.particle_plate: Plate | None = None
@@ -95,16 +96,21 @@ class Program:
         return run
 
     def branches(
-        self, share_minibatch: bool = False, enumerate_guide: bool = True
+        self, share_minibatch: bool = False, enumerate_guide: bool = True, audit: bool = False
     ) -> Iterator[Run]:
-        """Enumerates parallel sites, in one run for each combination of the sequential ones."""
+        """Enumerates parallel sites, in one run for each combination of the sequential ones.
+
+        With validation on, ``audit`` checks that shapes show every dependency, which is slow.
+        """
         assert self.nesting is not None
         brancher = Brancher(self.nesting)
         minibatches = self.minibatches if share_minibatch else SharedMinibatches()
         handlers = [minibatches, brancher, EnumMessenger(-1 - self.nesting)]
         for_guide = handlers if enumerate_guide else [_Unmark(), *handlers]
         for _ in brancher.runs():
-            yield self._run(for_guide, handlers, brancher)
+            with EnumAudit() if audit and validation_enabled() else nullcontext():
+                run = self._run(for_guide, handlers, brancher)
+            yield run
 
     def _run(
         self,
@@ -114,14 +120,14 @@ class Program:
     ) -> Run:
         # Enumeration reads meaning from shapes, so for it the check is never optional.
         check_shapes = brancher is not None or validation_enabled()
-        guide_trace = self._trace(self._guide, for_guide) if self._guide is not None else Trace()
+        guide_trace = self._trace(self.guide, for_guide) if self.guide is not None else Trace()
         guide = sample_sites(guide_trace)
         for site in guide.values() if check_shapes else ():
             check_site_shape(site, self.nesting)
         follow = _FollowGuide(guide_trace, enumerating=brancher is not None)
-        model = sample_sites(self._trace(self._model, [follow, *for_model]))
+        model = sample_sites(self._trace(self.model, [follow, *for_model]))
         unguided = {x for x in follow.unguided if x in model and not model[x]["is_observed"]}
-        if self._guide is not None and validation_enabled():
+        if self.guide is not None and validation_enabled():
             check_model_guide_match(model, guide, unguided, self.nesting)
         for site in model.values() if check_shapes else ():
             check_site_shape(site, self.nesting)
@@ -165,7 +171,7 @@ def rehearsal() -> Iterator[Callable[[Model], Model]]:
     ``condition`` or a plate, inside whatever handlers the caller adds.
     """
     stack = HANDLER_STACK.get()
-    observers = TraceMessenger | EnumMessenger | Brancher | EscapeMessenger | _FollowGuide
+    observers = (TraceMessenger, EscapeMessenger, EnumMessenger, EnumAudit, Brancher, _FollowGuide)
     unblocked = takewhile(lambda handler: not isinstance(handler, BlockMessenger), stack)
     kept = tuple(handler for handler in unblocked if not isinstance(handler, observers))
 

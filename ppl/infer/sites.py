@@ -1,26 +1,19 @@
 """What the objectives read from a sample site."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributions as td
-from torch import Tensor
 
 from ppl.distributions import ExpandedDistribution, MaskedDistribution
-from ppl.distributions.score_parts import Mask, ScoreParts
+from ppl.distributions.score_parts import Mask
 from ppl.distributions.util import (
     broadcast_shape,
-    masked_log_prob,
-    masked_score_parts,
-    scale_and_mask,
 )
 from ppl.ops.factors import Plate
 from ppl.poutine.indep_messenger import CondIndepStackFrame
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
-
-_Score = TypeVar("_Score", Tensor, ScoreParts)
 
 
 def sample_sites(trace: Trace) -> dict[str, Message]:
@@ -82,32 +75,6 @@ def split_mask(site: Message) -> tuple[td.Distribution, Mask]:
     return fn, mask
 
 
-def log_density(site: Message, value: Tensor | None = None) -> Tensor:
-    """The masked, unscaled log density of a site, at its own value or at ``value``."""
-    return _score(masked_log_prob, site, site["value"] if value is None else value)
-
-
-def score_parts(site: Message) -> ScoreParts:
-    """The masked, unscaled terms that a draw adds to a gradient estimator."""
-    return _score(masked_score_parts, site, site["value"])
-
-
-def scaled(tensor: Tensor, site: Message) -> Tensor:
-    """Applies a site's scale to its masked log density."""
-    scale = site["scale"]
-    return scale_and_mask(tensor, scale, site["mask"] if isinstance(scale, Tensor) else None)
-
-
-def _score(scorer: Callable[..., _Score], site: Message, value: Tensor) -> _Score:
-    fn = site["fn"]
-    try:
-        if isinstance(fn, td.Distribution):  # Its arguments were a sample shape.
-            return scorer(fn, value, site["mask"])
-        if not hasattr(fn, "log_prob"):
-            raise ValueError(f"{fn!r} has no log_prob, so it cannot take part in inference.")
-        return scorer(fn, value, site["mask"], *site["args"], **site["kwargs"])
-    except (ValueError, RuntimeError):
-        trace = Trace()
-        trace.add_node(site["name"], **site)
-        with trace.scoring(site["name"]):
-            raise
+def declares_shape(fn: object) -> bool:
+    """Whether ``batch_shape`` is sure to describe ``log_prob``; in a user's class it may not."""
+    return type(unwrap(fn)).__module__.startswith(("ppl.distributions.", "torch.distributions."))

@@ -1,7 +1,7 @@
 """What each site adds to an ELBO and to its gradient."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ppl.distributions import Delta
 from ppl.infer.program import Run
-from ppl.infer.sites import log_density, plates_of, scaled, score_parts, unwrap
+from ppl.infer.scoring import log_density, scaled, score_parts
+from ppl.infer.sites import plates_of, unwrap
 from ppl.ops.factors import Plate
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
@@ -78,16 +79,17 @@ def _tensor_or_none(score: Tensor | float) -> Tensor | None:
     return score if isinstance(score, Tensor) and score.requires_grad else None
 
 
-def add_up(terms: Iterable[Term]) -> Tensor:
+def sum_entries(tensors: Iterable[Tensor]) -> Tensor:
+    """Returns the sum of all entries of ``tensors``."""
+    first, *rest = [x.sum() if x.dim() else x for x in tensors] or [torch.zeros(())]
+    return sum(rest, first)
+
+
+def add_up(terms: Sequence[Term]) -> Tensor:
     """Returns the sum of all entries of ``terms``, with their signs."""
-    total = None
-    for _, value, sign, _ in terms:
-        value = value.sum() if value.dim() else value
-        if total is None:
-            total = value if sign > 0 else -value
-        else:
-            total = total + value if sign > 0 else total - value
-    return torch.zeros(()) if total is None else total
+    gains = sum_entries(term.value for term in terms if term.sign > 0)
+    losses = [term.value for term in terms if term.sign < 0]
+    return gains - sum_entries(losses) if losses else gains
 
 
 def sum_to_plates(tensor: Tensor, plates: Iterable[Plate]) -> Tensor:

@@ -2,6 +2,8 @@
 
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,22 +15,22 @@ from ppl.infer.elbo import ELBO
 from ppl.infer.enum_graph import EnumGraph, Node
 from ppl.infer.marginalize import Group, split_model, sum_out
 from ppl.infer.path_derivative import score_correction
-from ppl.infer.program import Model, Program
-from ppl.infer.sites import score_parts
+from ppl.infer.program import Model, Program, rehearsal
+from ppl.infer.scoring import score_parts
 from ppl.infer.terms import (
     Costs,
     Term,
-    add_up,
+    Weight,
     gradient_only,
     guide_term,
     model_term,
-    sum_to_plates,
+    sum_entries,
     warn_if_invalid,
     weigh,
 )
 from ppl.ops.expectation import BayesNet
 from ppl.ops.factors import Factor, sum_plates
-from ppl.poutine import block, replay, trace
+from ppl.poutine import replay, trace
 
 __all__ = ["JitTraceEnum_ELBO", "TraceEnum_ELBO"]
 
@@ -42,19 +44,10 @@ class TraceEnum_ELBO(ELBO):
     """
 
     _enumerates = True
+    _audited: tuple[Model, Model | None] | None = None
 
     def _estimate(self, program: Program) -> Tensor:
-        assert program.nesting is not None
-        graph, weight = EnumGraph(program.branches(), program.nesting), self._latent_weight()
-        if self.strict_enumeration_warning and not any(
-            x.variable for x in graph.guide + graph.model
-        ):
-            warnings.warn(
-                "TraceEnum_ELBO found no site to enumerate. Mark sites with config_enumerate or "
-                "infer={'enumerate': 'parallel'}, or use Trace_ELBO. To silence this, pass "
-                "strict_enumeration_warning=False.",
-                stacklevel=2,
-            )
+        graph, weight = self._graph(program), self._latent_weight()
         groups, others = split_model(graph)
         net = _guide_net(graph)
         terms = [(x, guide_term(x.site, weight, _is_exhaustive(x))) for x in graph.guide]
@@ -62,14 +55,8 @@ class TraceEnum_ELBO(ELBO):
         costs = [graph.pack(node, term.signed()) for node, term in terms]
         costs += [cost for group in groups for cost in self._group_costs(graph, group)]
         means = [net.expectation(cost) for cost in costs]
-        first, *rest = [sum_to_plates(mean, ()) for mean in means] or [torch.zeros(())]
-        total = sum(rest, first)
-        summed = [
-            Term(n.site, f.table, 1)
-            for g in groups
-            for n, f in zip(g.nodes, g.factors, strict=False)
-        ]
-        warn_if_invalid(total, [term for _, term in terms] + summed)
+        total = sum_entries(means)
+        warn_if_invalid(total, chain((term for _, term in terms), *map(_terms_of, groups)))
         if not torch.is_grad_enabled():
             return total
 
@@ -83,16 +70,24 @@ class TraceEnum_ELBO(ELBO):
             expected = Costs((mean, cost.plates) for mean, cost in zip(means, costs, strict=True))
             for node, score in scored:
                 total = total + gradient_only(_surrogate(graph, net, node, score, costs, expected))
-        if self.path_derivative:
-            nodes = {id(node.site): node for node in graph.guide if not _is_exhaustive(node)}
+        return total + _score_correction(graph, net, weight) if self.path_derivative else total
 
-            def expected_total(terms: list[Term]) -> Tensor:
-                packed = ((term, graph.pack(nodes[id(term.site)], term.value)) for term in terms)
-                return add_up(term._replace(value=net.expectation(cost)) for term, cost in packed)
-
-            sites = [node.site for node in nodes.values()]
-            total = total + score_correction(sites, weight, expected_total)
-        return total
+    def _graph(self, program: Program) -> EnumGraph:
+        assert program.nesting is not None
+        pair = program.model, program.guide
+        is_new = pair != self._audited
+        graph = EnumGraph(program.branches(audit=is_new), program.nesting)
+        if is_new:
+            self._audited = pair
+        enumerates = any(node.variable for node in chain(graph.guide, graph.model))
+        if self.strict_enumeration_warning and not enumerates:
+            warnings.warn(
+                "TraceEnum_ELBO found no site to enumerate. Mark sites with config_enumerate or "
+                "infer={'enumerate': 'parallel'}, or use Trace_ELBO. To silence this, pass "
+                "strict_enumeration_warning=False.",
+                stacklevel=2,
+            )
+        return graph
 
     def _group_costs(self, graph: EnumGraph, group: Group) -> list[Factor]:
         costs = list(sum_out(graph, group.factors, group.scale))
@@ -120,10 +115,8 @@ class TraceEnum_ELBO(ELBO):
         program = Program(model, guide, args, kwargs, nesting, strict=False)
         found: dict[str, tuple[Node, Tensor]] = {}
         for _ in range(self.num_particles):
-            graph = EnumGraph(
-                program.branches(enumerate_guide=False, share_minibatch=True), nesting
-            )
-            for node, probs in marginal_probs(graph):
+            runs = program.branches(share_minibatch=True, enumerate_guide=False, audit=not found)
+            for node, probs in marginal_probs(EnumGraph(runs, nesting)):
                 name = node.site["name"]
                 found[name] = node, found[name][1] + probs if name in found else probs
         return OrderedDict((name, marginal_distribution(*found[name])) for name in found)
@@ -135,8 +128,8 @@ class TraceEnum_ELBO(ELBO):
         given these and the observations.
         """
         first_dim = -1 - self._plate_nesting(model, guide, args, kwargs)
-        with block():
-            guide_trace = trace(guide).get_trace(*args, **kwargs)
+        with rehearsal() as staged:
+            guide_trace = trace(staged(guide)).get_trace(*args, **kwargs)
         strict = self.strict_enumeration_warning
         posterior = infer_discrete(
             replay(model, guide_trace), first_dim, strict_enumeration_warning=strict
@@ -152,6 +145,20 @@ class JitTraceEnum_ELBO(TraceEnum_ELBO):
 
 def _is_exhaustive(node: Node) -> bool:
     return node.variable is not None and not node.site["infer"].get("num_samples")
+
+
+def _terms_of(group: Group) -> Iterator[Term]:
+    for node, factor in zip(group.nodes, group.factors, strict=False):
+        yield Term(node.site, factor.table, 1)
+
+
+def _score_correction(graph: EnumGraph, net: BayesNet, weight: Weight) -> Tensor:
+    nodes = {id(node.site): node for node in graph.guide if not _is_exhaustive(node)}
+
+    def expected_total(terms: list[Term]) -> Tensor:
+        return sum_entries(net.expectation(graph.pack(nodes[id(x.site)], x.value)) for x in terms)
+
+    return score_correction([node.site for node in nodes.values()], weight, expected_total)
 
 
 def _guide_net(graph: EnumGraph) -> BayesNet:

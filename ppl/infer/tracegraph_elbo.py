@@ -30,14 +30,15 @@ class _MarkDraws(Messenger):
         name, value = msg["name"], msg["value"]
         self.escaped.setdefault(name, []).append(self.tracker.escaped)
         if not msg["is_observed"] and isinstance(value, Tensor):
-            self.tracker.mark(value, self.bits.setdefault(name, 1 << len(self.bits)))
+            bit = self.bits.setdefault(name, 1 << len(self.bits))
+            self.tracker.mark(value, self.tracker.sources(value) | bit)
 
     def sources(self, score: Callable[..., Term], *args: object) -> tuple[Term, int]:
         """Scores a site, and returns the draws that its term may depend on too."""
         self.tracker.escaped = 0
         term = score(*args)
         name = term.site["name"]
-        sources = self.tracker.sources(term.value) | self.bits.get(name, 0)
+        sources = self.tracker.sources(term.value) | self.tracker.sources(term.site["value"])
         return term, sources | self.tracker.escaped | self.escaped[name][-1 if term.sign > 0 else 0]
 
 

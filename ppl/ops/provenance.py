@@ -38,6 +38,14 @@ def _is_library_check() -> bool:
     return module.startswith(("ppl.", "torch.distributions."))
 
 
+def _value_inputs(name: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+    """The arguments of a call, but for those that lend only their shape, dtype or device."""
+    if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
+        return args[:1]
+    lends_form = name.startswith("new_") or name.endswith("_like")
+    return [args[lends_form:], list(kwargs.values())]
+
+
 def _escapes(name: str, args: tuple[object, ...]) -> bool:
     if name == "__getitem__":
         return any(isinstance(key, Tensor) and key.dtype == torch.bool for key in _leaves(args[1]))
@@ -59,8 +67,8 @@ class ProvenanceTracker(TorchFunctionMode):
         self._written: dict[int, tuple[int, object]] = {}
 
     def mark(self, tensor: Tensor, sources: int) -> None:
-        """Adds to the sources of ``tensor``."""
-        self._computed[id(tensor)] = self.sources(tensor) | sources, tensor
+        """Sets the sources of ``tensor``."""
+        self._computed[id(tensor)] = sources, tensor
 
     def sources(self, tensor: Tensor) -> int:
         """Returns the sources that reached ``tensor`` through torch calls."""
@@ -78,8 +86,9 @@ class ProvenanceTracker(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
         inputs, sources = [], 0
-        for leaf in _leaves([args, list(kwargs.values())]):
+        for leaf in _leaves(_value_inputs(name, args, kwargs)):
             if isinstance(leaf, Tensor):
                 inputs.append(leaf)
                 sources |= self.sources(leaf)
@@ -89,7 +98,6 @@ class ProvenanceTracker(TorchFunctionMode):
         if not sources:
             return result
 
-        name = getattr(func, "__name__", "")
         if _escapes(name, args) and not (name == "__bool__" and _is_library_check()):
             self.escaped |= sources
         in_place = _WRITES.fullmatch(name)
