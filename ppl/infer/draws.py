@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ppl.ops.sampling import SAMPLE_INDICES
+
 Values = dict[str, Any]
 
 
@@ -45,8 +47,8 @@ def _foreign_random_state() -> tuple[Any, ...]:
 def _all_at_once(
     run: Callable[[Values], Values], draws: Mapping[str, Tensor], count: int
 ) -> Values:
-    def one(marker: Tensor, draw: Values) -> Values:
-        with _PerDraw(marker):
+    def one(position: Tensor, draw: Values) -> Values:
+        with _PerDraw(position, count):
             result = run(draw)
         if not all(isinstance(value, Tensor) for value in result.values()):
             raise TypeError("Only tensors can be stacked.")
@@ -54,16 +56,16 @@ def _all_at_once(
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        result = torch.vmap(one, randomness="different")(torch.empty(count), dict(draws))
+        result = torch.vmap(one, randomness="different")(torch.arange(count), dict(draws))
     return {name: value.contiguous() for name, value in result.items()}
 
 
 class _PerDraw(TorchFunctionMode):
-    """Lets samplers and validation run under ``vmap``; ``marker`` is any of its inputs."""
+    """Lets samplers and validation run under ``vmap``; ``position`` numbers its draws."""
 
-    def __init__(self, marker: Tensor) -> None:
+    def __init__(self, position: Tensor, count: int) -> None:
         super().__init__()
-        self._marker = marker
+        self._position, self._count = position, count
 
     def __torch_function__(
         self,
@@ -77,12 +79,14 @@ class _PerDraw(TorchFunctionMode):
             answers = torch.func.debug_unwrap(args[0].bool())
             if answers.all() or not answers.any():
                 return bool(answers.all())
+        if func is SAMPLE_INDICES:  # Vmap would take it for a constant, as it has no tensor input.
+            return torch.stack([func(*args) for _ in range(self._count)])[self._position]
         if name == "new" and len(args) == 2 and isinstance(args[1], torch.Size):
             func, name = Tensor.new_empty, "new_empty"
         result = func(*args, **(kwargs or {}))
         if name in ("empty", "empty_like", "new_empty"):
             # Samplers fill these in place, so each draw needs its own.
-            return self._marker.new_empty(result.shape, dtype=result.dtype, device=result.device)
+            return self._position.new_empty(result.shape, dtype=result.dtype, device=result.device)
         return result
 
 

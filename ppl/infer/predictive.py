@@ -3,6 +3,7 @@
 import difflib
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,20 @@ _DRAWS_PLATE = "_num_predictive_samples"
 
 def _is_computed(site: Message) -> bool:
     return bool(site["infer"].get("_deterministic")) or site_is_factor(site)
+
+
+def _is_reparameterized(site: Message) -> bool:
+    return bool(site["infer"].get("_reparameterized"))
+
+
+def _random_plates(trace: Trace) -> dict[str, Message]:
+    return {
+        name: site
+        for name, site in trace.nodes.items()
+        if site_is_subsample(site)
+        and not site["fn"].explicit
+        and len(site["value"]) < site["fn"].size
+    }
 
 
 def _sites(trace: Trace) -> dict[str, Message]:
@@ -61,18 +76,22 @@ class _UseDraw(Messenger):
         self._agreed = set(agreed_plates)  # Plates whose present rows are those of the draw.
         self._indices: dict[str, Tensor] = {}
         self._explicit: set[str] = set()
+        self._latest_was_given = False
 
     def _pyro_sample(self, msg: Message) -> None:
-        name = msg["name"]
-        if name not in self._draw or _is_computed(msg):
-            return
+        name, given = msg["name"], msg["name"] in self._draw
         if site_is_subsample(msg):
-            if msg["value"] is None:
+            if given and msg["value"] is None:
                 msg["value"] = self._draw[name]
                 self._agreed.add(name)
-        elif not (
-            msg["is_observed"] and self._keep_data and not msg["infer"].get("_reparameterized")
-        ):
+            return
+        if not msg["is_observed"]:
+            self._latest_was_given = given
+        elif _is_reparameterized(msg):  # It follows the auxiliary site that it is computed from.
+            given = given and not self._latest_was_given
+        else:
+            given = given and not (self._keep_data or _is_computed(msg))
+        if given:
             msg["value"] = self._fit(self._draw[name], msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
@@ -215,7 +234,9 @@ class Predictive(nn.Module):
         else:
             everything = self.return_sites is None
             names = [
-                n for n, site in sites.items() if everything or n not in given or _is_computed(site)
+                n
+                for n, site in sites.items()
+                if everything or n not in given or _is_computed(site) or _is_reparameterized(site)
             ]
         depth, result = _plate_depth(sites), {}
         for name in names:
@@ -239,11 +260,7 @@ class Predictive(nn.Module):
         first = {name: values[0] for name, values in self.posterior_samples.items()}
         with poutine.block():
             probe = self._trace(first, args, kwargs)
-        rows = {
-            name: site["value"]
-            for name, site in probe.nodes.items()
-            if site_is_subsample(site) and site["fn"].subsample_size is not None
-        }
+        rows = {name: site["value"] for name, site in _random_plates(probe).items()}
         depth = max(
             [_plate_depth(_sites(probe)), *(len(_batch_shape(s)) for s in _sites(probe).values())]
         )
@@ -341,25 +358,40 @@ def log_likelihood(
     """The log density of each observation under each posterior draw, by site name.
 
     Each result has shape ``(draws, *batch shape)``. Masked entries are 0, and no scale is
-    applied, a minibatch's included. The other arguments go to the model.
+    applied. A plate with a ``subsample_size`` covers all its rows. The other arguments go to the
+    model.
     """
     draws, count = _as_draws(posterior_samples)
 
+    def trace(draw: Values) -> Trace:
+        return poutine.trace(_UseDraw(draw, keep_data=True)(model)).get_trace(*args, **kwargs)
+
     def run(draw: Values) -> Values:
-        trace = poutine.trace(_UseDraw(draw, keep_data=True)(model)).get_trace(*args, **kwargs)
         result = {}
-        for name, site in _sites(trace).items():
+        for name, site in _sites(trace(draw | rows)).items():
             if not site["is_observed"] and name not in draw:
                 raise ValueError(
                     f"Site {name!r} has neither data nor posterior draws. Pass its data to the "
                     "model, or add its draws; infer_discrete gives those of an enumerated site."
                 )
-            if site["is_observed"] and not site["infer"].keys() & {
-                "_deterministic",
-                "_reparameterized",
-            }:
+            derived = site["infer"].get("_deterministic") or _is_reparameterized(site)
+            if site["is_observed"] and not derived:
                 result[name] = _log_prob(site)
         return result
 
     with torch.no_grad():
+        rows = _common_rows(trace, {name: values[0] for name, values in draws.items()})
         return map_draws(run, draws, count or 1, parallel)
+
+
+def _common_rows(trace: Callable[[Values], Trace], draw: Values) -> Values:
+    """Rows for the plates that pick theirs at random, so that a column is one observation."""
+    plates = {name: site for name, site in _random_plates(trace(draw)).items() if name not in draw}
+    whole = {n: torch.arange(s["fn"].size, device=s["value"].device) for n, s in plates.items()}
+    # A model that is handed its batch uses the plate only to scale. All rows then fail to
+    # broadcast against that batch, unless it has one row.
+    if plates and all(len(site["value"]) > 1 for site in plates.values()):
+        with suppress(ValueError, RuntimeError):
+            trace(draw | whole).compute_log_prob()
+            return whole
+    return {name: site["value"] for name, site in plates.items()}

@@ -88,7 +88,6 @@ LAWS = [
     (dist.Laplace(1.0, 2.0), stats.laplace(1, 2)),
     (dist.Exponential(2.0), stats.expon(0, 0.5)),
     (dist.Gamma(3.0, 2.0), stats.gamma(3, 0, 0.5)),
-    (dist.Beta(3.0, 2.0), stats.beta(3, 2)),
     (dist.StudentT(3.0), stats.t(3)),
     (dist.Uniform(1.0, 2.0), stats.uniform(1, 1)),
     (dist.HalfNormal(2.0), stats.halfnorm(0, 2)),
@@ -127,6 +126,15 @@ def test_parallel_serves_models_that_read_values(compute):
     assert_close(Predictive(model, {"x": values}, parallel=True)()["size"], values.abs())
 
 
+@pytest.mark.parametrize(
+    ("fn", "law"),
+    [(dist.Beta(3.0, 2.0), stats.beta(3, 2)), (dist.VonMises(0.0, 2.0), stats.vonmises(2))],
+)
+def test_parallel_serves_samplers_that_vmap_rejects(fn, law):
+    draws = Predictive(lambda: ppl.sample("x", fn), num_samples=200, parallel=True)()["x"]
+    assert stats.kstest(draws, law.cdf).pvalue > 0.001
+
+
 def test_parallel_does_not_freeze_numpy_randomness():
     def model():
         ppl.deterministic("noise", torch.tensor(np.random.rand()))
@@ -160,6 +168,12 @@ def test_local_latents_stay_with_their_rows(parallel, batch):
     ):
         gap = Predictive(minibatch_model, **source, parallel=parallel)(batch)["gap"]
         assert_close(gap, torch.zeros(3, 4))
+
+
+@both_ways
+def test_each_draw_has_its_own_minibatch(parallel):
+    rows = Predictive(minibatch_model, num_samples=5, return_sites=["rows"], parallel=parallel)()
+    assert len(rows["rows"].unique(dim=0)) == 5
 
 
 def test_minibatch_draws_need_their_rows():
@@ -261,3 +275,18 @@ def test_log_likelihood_masks_and_does_not_scale(parallel):
 
     result = log_likelihood(model, {"level": np.array([0.0, 1.0])}, parallel=parallel)["y"]
     assert_close(result, torch.tensor([[stats.norm.logpdf(d), 0.0] for d in (1, 0)]).float())
+
+
+@both_ways
+@pytest.mark.parametrize("handed_its_batch", [False, True])
+def test_log_likelihood_columns_are_fixed_rows(parallel, handed_its_batch):
+    y, levels = torch.arange(6.0), torch.randn(4)
+
+    def model():
+        level = ppl.sample("level", dist.Normal(0.0, 1.0))
+        with ppl.plate("rows", 6, subsample_size=2) as rows:
+            ppl.sample("y", dist.Normal(level, 1.0), obs=y[:2] if handed_its_batch else y[rows])
+
+    expected = stats.norm.logpdf(y[:2] if handed_its_batch else y, levels[:, None])
+    actual = log_likelihood(model, {"level": levels}, parallel=parallel)["y"]
+    assert_close(actual, torch.tensor(expected).float())

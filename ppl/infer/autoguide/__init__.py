@@ -1,8 +1,20 @@
 """Guides that are built from the model, and the strategies that start them."""
 
-from ppl.infer.autoguide.base import AutoGuide
-from ppl.infer.autoguide.composite import AutoCallable, AutoDiscreteParallel, AutoGuideList
-from ppl.infer.autoguide.flows import AutoIAFNormal, AutoNormalizingFlow
+from ppl.infer.autoguide.guides import (
+    AutoCallable,
+    AutoContinuous,
+    AutoDelta,
+    AutoDiagonalNormal,
+    AutoDiscreteParallel,
+    AutoGuide,
+    AutoGuideList,
+    AutoIAFNormal,
+    AutoLaplaceApproximation,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    AutoNormal,
+    AutoNormalizingFlow,
+)
 from ppl.infer.autoguide.initialization import (
     init_to_feasible,
     init_to_generated,
@@ -12,14 +24,6 @@ from ppl.infer.autoguide.initialization import (
     init_to_uniform,
     init_to_value,
 )
-from ppl.infer.autoguide.joint import (
-    AutoContinuous,
-    AutoDiagonalNormal,
-    AutoLaplaceApproximation,
-    AutoLowRankMultivariateNormal,
-    AutoMultivariateNormal,
-)
-from ppl.infer.autoguide.mean_field import AutoDelta, AutoNormal
 
 __all__ = [
     "AutoCallable",

@@ -1,176 +1,26 @@
 """What all autoguides share: finding the latent sites, and visiting them in their plates."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl import poutine, primitives
-from ppl.distributions import Delta
-from ppl.distributions.transforms import Transform
-from ppl.distributions.util import sum_rightmost
+from ppl.distributions import ImproperUniform
 from ppl.infer.autoguide.dependence import HIDDEN
-from ppl.infer.autoguide.initialization import InitFn, init_to_feasible
-from ppl.infer.autoguide.prototype import Latent, Plate, Survey
-from ppl.infer.autoguide.supports import bijection
+from ppl.infer.autoguide.initialization import InitFn, InitMessenger, init_to_feasible
+from ppl.infer.autoguide.prototype import Latent, Survey
+from ppl.infer.autoguide.run import Draw, Follower, Run, Values, Visit
 from ppl.nn.module import PyroModule
 from ppl.params import get_param_store
-from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import Message
-from ppl.poutine.util import site_is_subsample
 from ppl.util import get_rng_state, set_rng_state
 
-Values = dict[str, Tensor]
-
-
-class Visit(NamedTuple):
-    """A latent site as it stands in one call of a guide."""
-
-    latent: Latent
-    transform: Transform | None
-    mask: Tensor | None
-    rows: tuple[tuple[int, Tensor], ...]  # The dim and indices of each subsampled plate.
-
-    def select(self, whole: Tensor, event_dim: int | None = None) -> Tensor:
-        """The rows of this call, from a tensor that covers whole plates."""
-        for dim, index in self.rows:
-            offset = self.latent.free_event_dim if event_dim is None else event_dim
-            whole = whole.index_select(dim - offset, index.to(whole.device))
-        return whole
-
-    def constrain(self, free: Tensor) -> Tensor:
-        return free if self.transform is None else self.transform(free)
-
-    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor:
-        """The batch-shaped log determinant of the map from ``free`` to ``value``."""
-        batch_shape = value.shape[: value.dim() - self.latent.event_dim]
-        if self.transform is None:
-            return value.new_zeros(batch_shape)
-        term = self.transform.log_abs_det_jacobian(free, value)
-        term = sum_rightmost(term, self.latent.event_dim - self.transform.codomain.event_dim)
-        return term if term.shape == batch_shape else term.expand(batch_shape)
-
-    def emit(self, value: Tensor, log_density: Tensor | float = 0.0) -> Tensor:
-        """Records ``value`` as the guide's draw of this site."""
-        return primitives.sample(self.latent.name, Delta(value, log_density, self.latent.event_dim))
-
-
-@dataclass
-class _Run:
-    """The state of one call, which the parts of a composite guide share."""
-
-    root: "AutoGuide"
-    whole: bool  # Whether to ignore subsampling.
-    plates: dict[str, primitives.plate] = field(default_factory=dict)
-    values: Values = field(default_factory=dict)
-
-    def open(self, plate: Plate, **subsampling: Any) -> primitives.plate:
-        """The run's one plate of this name, made on first use."""
-        if plate.name not in self.plates:
-            if self.whole:
-                subsampling = {}
-            elif not subsampling and plate.subsample_size is not None:
-                subsampling = {"subsample_size": plate.subsample_size}
-            size = None if plate.size < 0 else plate.size
-            made = primitives.plate(plate.name, size, dim=plate.dim, **subsampling)
-            self.plates[plate.name] = made
-        opened = self.plates[plate.name]
-        if opened.dim is None:  # One from create_plates must land where the model's does.
-            opened.dim = plate.dim
-        return opened
-
-    def visit(
-        self, draw: "Draw", latent: Latent, transform: Transform | None, mask: Tensor | None
-    ) -> Tensor:
-        plates = [self.open(plate) for plate in latent.plates]
-        rows = tuple(_rows(plate, latent) for plate in plates if not plate._is_whole)
-        value = _inside(plates, draw, Visit(latent, transform, mask, rows))
-        self.values[latent.name] = value
-        return value
-
-
-Draw = Callable[[Visit], Tensor]
-_RUN: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("autoguide_run", default=None)
-
-
-def _rows(plate: primitives.plate, latent: Latent) -> tuple[int, Tensor]:
-    index = plate.indices
-    if not isinstance(index, Tensor) or index.dim() != 1 or index.is_floating_point():
-        raise ValueError(
-            f"The guide holds site {latent.name!r} for each row of plate {plate.name!r}, so that "
-            "plate needs a vector of row numbers as subsample=."
-        )
-    assert plate.dim is not None
-    return plate.dim, index
-
-
-def _inside(plates: Sequence[primitives.plate], draw: Draw, visit: Visit) -> Tensor:
-    if not plates:
-        return draw(visit)
-    with plates[0]:
-        return _inside(plates[1:], draw, visit)
-
-
-class _Finished(BaseException):
-    """Ends a run of the model early. Not an ``Exception``, which the model might catch."""
-
-
-class _Follower(Messenger):
-    """Runs the model to learn each site's present support, mask and rows, and draws it there.
-
-    The model's own sites are blocked; the guide's go to the handlers that were active outside.
-    """
-
-    def __init__(self, latents: Iterable[Latent], run: _Run, draw: Draw) -> None:
-        super().__init__()
-        self.pending = {latent.name: latent for latent in latents}
-        self._plates = {p.name: p for latent in self.pending.values() for p in latent.plates}
-        self._run, self._draw = run, draw
-        self._outside = contextvars.copy_context()
-
-    def follow(self, model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        with suppress(_Finished), poutine.block(), self:
-            model(*args, **kwargs)
-
-    def _pyro_sample(self, msg: Message) -> None:
-        name = msg["name"]
-        if site_is_subsample(msg):
-            if name in self._plates:
-                self._share_rows(self._plates[name], msg)
-        elif name in self.pending:
-            latent = self.pending.pop(name)
-            if missing := sorted(latent.parents - self._run.values.keys()):
-                raise ValueError(
-                    f"The support of site {name!r} depends on {missing}, which the guide has not "
-                    "drawn yet. In an AutoGuideList, append the part that draws them first."
-                )
-            transform = bijection(msg["fn"].support) if latent.moving else latent.transform
-            mask = msg["mask"] if latent.masked and isinstance(msg["mask"], Tensor) else None
-            msg["value"] = self._outside.run(self._run.visit, self._draw, latent, transform, mask)
-            if not self.pending:
-                raise _Finished
-        elif msg["value"] is None:
-            msg["value"] = self._run.values.get(name)
-
-    def _share_rows(self, plate: Plate, msg: Message) -> None:
-        if msg["fn"].size != plate.size:
-            raise ValueError(
-                f"Plate {plate.name!r} now has size {msg['fn'].size}, but the guide holds latent "
-                f"values for {plate.size} rows. Build a new guide for other rows."
-            )
-        explicit = msg["value"] is not None and not self._run.whole
-        how = (
-            {"subsample": msg["value"]}
-            if explicit
-            else {"subsample_size": msg["fn"].subsample_size}
-        )
-        opened = self._outside.run(self._run.open, plate, **how)
-        if not explicit:
-            msg["value"] = opened.indices
+_RUN: contextvars.ContextVar[Run | None] = contextvars.ContextVar("autoguide_run", default=None)
+_SETUP_LOCK = threading.RLock()
 
 
 class AutoGuide(PyroModule):
@@ -191,7 +41,8 @@ class AutoGuide(PyroModule):
         self._owner: tuple[AutoGuide, ...] = ()
         self.create_plates = create_plates
         self._latents: tuple[Latent, ...] = ()
-        self._ready = False
+        self._surveyed = False
+        self._ready = False  # Whether the parameters exist too.
         self._followed: tuple[Callable[..., Any], tuple, dict[str, Any]] | None = None
 
     @property
@@ -206,18 +57,22 @@ class AutoGuide(PyroModule):
         if run is not None:
             return self._open_plates(run)
         with poutine.block():
-            return self._open_plates(_Run(self._root, whole=False))
+            return self._open_plates(Run(self._root, whole=False))
 
     @property
     def prototype_trace(self) -> poutine.Trace | None:
-        """The latent sites at their starting values, or None before the first call."""
-        if not self._ready:
+        """The latent sites, with flat priors and starting values; None before the first call."""
+        if not (self._surveyed or self._ready):
             return None
         with poutine.block(), poutine.trace() as tracer:
-            run = _Run(self, whole=True)
+            run = Run(self, whole=True)
             for latent in self._sites():
-                run.visit(_emit_start, latent, None, None)
+                run.visit(_declare_start, latent, None, None)
         return poutine.util.prune_subsample_sites(tracer.trace)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running(args, kwargs):
+            return super().__call__(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """Calls the guide, and returns the values in the order of their names."""
@@ -266,6 +121,7 @@ class AutoGuide(PyroModule):
             for latent in self._latents
         )
         self._followed = (model, args, kwargs) if follow else None
+        self._surveyed = True
 
     def _choose(self, survey: Survey) -> list[Latent]:
         """The sites that this guide draws. Enumerated ones are left to the model."""
@@ -286,11 +142,26 @@ class AutoGuide(PyroModule):
     def _prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
         if self._ready:
             return
-        prefix = f"{self._pyro_name}."
-        resuming = any(name.startswith(prefix) for name in get_param_store())
-        random_state = get_rng_state() if resuming else None
-        self._setup_prototype(*args, **kwargs)
-        self._ready = True
+        with _SETUP_LOCK:
+            if not self._surveyed:
+                self._set_up(args, kwargs)
+            self._ready = True
+
+    def _is_resuming(self) -> bool:
+        return any(name.startswith(f"{self._pyro_name}.") for name in get_param_store())
+
+    def _set_up(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        random_state = get_rng_state() if self._is_resuming() else None
+        tables: tuple[dict[str, Any], ...] = (self._parameters, self._modules, self._pyro_params)
+        before = [set(table) for table in tables]
+        try:
+            self._setup_prototype(*args, **kwargs)
+        except BaseException:
+            self._surveyed = False
+            for table, keys in zip(tables, before, strict=True):
+                for key in table.keys() - keys:
+                    del table[key]
+            raise
         if random_state is not None:
             # The stored values replace the starting ones, and a resumed fit must meet the
             # random numbers that an unbroken one would.
@@ -300,17 +171,17 @@ class AutoGuide(PyroModule):
     def _root(self) -> "AutoGuide":
         return self._owner[0]._root if self._owner else self
 
-    def _current_run(self) -> _Run | None:
+    def _current_run(self) -> Run | None:
         run = _RUN.get()
         return run if run is not None and run.root is self._root else None
 
     @contextmanager
-    def _running(self, args: tuple, kwargs: dict[str, Any], whole: bool = False) -> Iterator[_Run]:
+    def _running(self, args: tuple, kwargs: dict[str, Any], whole: bool = False) -> Iterator[Run]:
         run = self._current_run()
-        if run is not None:
+        if run is not None and (run.whole or not whole):
             yield run
             return
-        run = _Run(self._root, whole)
+        run = Run(self._root, whole)
         if not whole and self._root.create_plates is not None:
             run.plates.update(self._given_plates(args, kwargs))
         token = _RUN.set(run)
@@ -330,7 +201,7 @@ class AutoGuide(PyroModule):
     def _sites(self) -> Sequence[Latent]:
         return self._latents
 
-    def _open_plates(self, run: _Run) -> dict[str, primitives.plate]:
+    def _open_plates(self, run: Run) -> dict[str, primitives.plate]:
         for latent in self._sites():
             for plate in latent.plates:
                 run.open(plate)
@@ -350,7 +221,7 @@ class AutoGuide(PyroModule):
                     for latent in self._latents
                 }
             model, first_args, first_kwargs = self._followed
-            follower = _Follower(self._latents, run, draw)
+            follower = Follower(self._latents, run, draw)
             # Programs call guide() and guide.median() without the model's arguments. In a fit,
             # though, no arguments may stand for the model's defaults.
             if args or kwargs or not (first_args or first_kwargs):
@@ -375,7 +246,7 @@ class AutoGuide(PyroModule):
         return any(latent.moving for latent in self._latents)
 
     @contextmanager
-    def _summarising(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[_Run]:
+    def _summarising(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[Run]:
         """A call that covers whole plates, unseen by handlers and by autograd."""
         with poutine.block(), self._running(args, kwargs, whole=True) as run:
             self._prepare(args, kwargs)
@@ -388,9 +259,12 @@ class AutoGuide(PyroModule):
             return self._visit(lambda v: v.constrain(free[v.latent.name]).clone(), args, kwargs)
 
 
-def _emit_start(visit: Visit) -> Tensor:
+def _declare_start(visit: Visit) -> Tensor:
     latent = visit.latent
-    return visit.emit(latent.start if latent.transform is None else latent.transform(latent.start))
+    value = latent.start if latent.transform is None else latent.transform(latent.start)
+    shapes = latent.shape[: latent.batch_dim], latent.shape[latent.batch_dim :]
+    with InitMessenger(lambda site: value):
+        return primitives.sample(latent.name, ImproperUniform(latent.support, *shapes))
 
 
 def _check_parents(latent: Latent, survey: Survey) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ppl import poutine, primitives
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, constraints
-from ppl.infer.autoguide.base import AutoGuide, Values, Visit
+from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.mean_field import attach, fetch
 from ppl.infer.autoguide.prototype import Latent, Survey
+from ppl.infer.autoguide.run import Values, Visit
 from ppl.nn.module import PyroParam
 from ppl.poutine.runtime import Message
 
@@ -92,7 +93,7 @@ class AutoGuideList(AutoGuide, nn.ModuleList):
                     "with poutine.block."
                 )
             result.update(values)
-            known.update(values)
+            known.update(result)
         return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Values:

@@ -19,10 +19,11 @@ from ppl.distributions import (
 )
 from ppl.distributions.transforms import AffineTransform, LowerCholeskyAffine, Transform
 from ppl.distributions.util import eye_like, sum_rightmost
-from ppl.infer.autoguide.base import AutoGuide, Values, Visit
+from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.initialization import InitFn, init_to_median
 from ppl.infer.autoguide.mean_field import check_init_scale
 from ppl.infer.autoguide.quantiles import site_quantiles
+from ppl.infer.autoguide.run import Values, Visit
 from ppl.infer.trace_elbo import Trace_ELBO
 from ppl.infer.traceenum_elbo import TraceEnum_ELBO
 from ppl.nn.module import PyroParam
@@ -177,7 +178,7 @@ class AutoDiagonalNormal(_AutoGaussian):
         return AffineTransform(self.loc, self.scale, event_dim=1)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
-        return Normal(self.loc, self.scale).to_event(1)
+        return Normal(self.loc, self.scale, validate_args=False).to_event(1)
 
 
 class AutoMultivariateNormal(_AutoGaussian):
@@ -198,7 +199,7 @@ class AutoMultivariateNormal(_AutoGaussian):
         return LowerCholeskyAffine(self.loc, self._cholesky())
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
-        return MultivariateNormal(self.loc, scale_tril=self._cholesky())
+        return MultivariateNormal(self.loc, scale_tril=self._cholesky(), validate_args=False)
 
 
 class AutoLowRankMultivariateNormal(_AutoGaussian):
@@ -235,7 +236,7 @@ class AutoLowRankMultivariateNormal(_AutoGaussian):
     def get_posterior(self, *args: Any, **kwargs: Any) -> LowRankMultivariateNormal:
         scale = self.scale
         factor = scale.unsqueeze(-1) * self.cov_factor
-        return LowRankMultivariateNormal(self.loc, factor, scale.square())
+        return LowRankMultivariateNormal(self.loc, factor, scale.square(), validate_args=False)
 
 
 class AutoLaplaceApproximation(AutoContinuous):

@@ -1,5 +1,6 @@
 """Autoguides with separate parameters for each latent site."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import Normal, constraints
-from ppl.infer.autoguide.base import AutoGuide, Values, Visit
+from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.initialization import InitFn, init_to_feasible, init_to_median
 from ppl.infer.autoguide.quantiles import site_quantiles
+from ppl.infer.autoguide.run import Values, Visit
 from ppl.infer.autoguide.supports import core_of
 from ppl.nn.module import PyroModule, PyroParam
+from ppl.params import get_param_store
 
 Path = tuple[str, ...]
 
@@ -46,6 +49,18 @@ def _taken(module: PyroModule, leaf: str) -> set[str]:
 def fetch(module: PyroModule, path: Path) -> Tensor:
     """The parameter that :func:`attach` stored."""
     return reduce(getattr, path, module)  # type: ignore[return-value]
+
+
+def _warn_of_new_sites(guide: AutoGuide, prefix: str, paths: dict[str, Path]) -> None:
+    """Catches a loaded guide whose first call lacks the data, and so takes it for a latent."""
+    store = get_param_store()
+    new = [name for name, path in paths.items() if ".".join((prefix, *path)) not in store]
+    if new and guide._is_resuming():
+        warnings.warn(
+            f"The store has fitted values for {guide._pyro_name}, but none for the sites {new}, "
+            "which start untrained. If they are data, call the guide once with that data first.",
+            stacklevel=2,
+        )
 
 
 def check_init_scale(init_scale: float) -> float:
@@ -83,6 +98,7 @@ class AutoNormal(AutoGuide):
             attach(self.locs, latent.name, PyroParam(latent.start.clone()))
             path = attach(self.scales, latent.name, PyroParam(scale, self.scale_constraint))
             self._paths[latent.name] = path
+        _warn_of_new_sites(self, self.locs._pyro_name, self._paths)
 
     def _get_loc_and_scale(self, name: str) -> tuple[Tensor, Tensor]:
         path = self._paths[name]
@@ -99,7 +115,9 @@ class AutoNormal(AutoGuide):
                 return self._draw(visit._replace(mask=None))
         latent = visit.latent
         loc, scale = self._get_loc_and_scale(latent.name)
-        fn = Normal(visit.select(loc), visit.select(scale)).to_event(latent.free_event_dim)
+        # The constraints on the parameters leave nothing to validate.
+        normal = Normal(visit.select(loc), visit.select(scale), validate_args=False)
+        fn = normal.to_event(latent.free_event_dim)
         if visit.transform is None:
             return primitives.sample(latent.name, fn)
         free = primitives.sample(f"{latent.name}_unconstrained", fn, infer={"is_auxiliary": True})
@@ -150,6 +168,7 @@ class AutoDelta(AutoGuide):
             elif latent.transform is not None:
                 parameter = PyroParam(latent.transform(latent.start), core_of(latent.support))
             self._paths[latent.name] = attach(self, name, parameter)
+        _warn_of_new_sites(self, self._pyro_name, self._paths)
 
     def _estimate(self, visit: Visit) -> Tensor:
         stored = fetch(self, self._paths[visit.latent.name])

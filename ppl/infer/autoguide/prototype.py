@@ -11,7 +11,7 @@ from ppl.distributions import constraints
 from ppl.distributions.transforms import Transform
 from ppl.infer.autoguide.dependence import HIDDEN, DependenceTracker, tensors_in
 from ppl.infer.autoguide.initialization import InitFn, InitMessenger, init_to_feasible
-from ppl.infer.autoguide.supports import bijection, bounds_of, core_of, map_bounds
+from ppl.infer.autoguide.supports import bijection, bounds_of, core_of, has_own_bounds, map_bounds
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
 
@@ -92,7 +92,7 @@ class Survey(InitMessenger):
 
     def run(self, model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> "Survey":
         for tensor in tensors_in((args, kwargs)):
-            self._tracker.mark(tensor, _BATCH)
+            self._tracker.name(tensor, _BATCH)
         # Autograd shows which bounds come from parameters, even ones hidden by poutine.block.
         with poutine.block(), torch.enable_grad(), self._tracker, self:
             model(*args, **kwargs)
@@ -162,12 +162,12 @@ class Survey(InitMessenger):
         if site_is_subsample(msg):
             self.indices[name] = msg["value"]
             for index in tensors_in(msg["value"]):
-                self._tracker.mark(index, _BATCH)
+                self._tracker.name(index, _BATCH)
         elif not msg["is_observed"]:
             if name in self.sites:
                 raise RuntimeError(f"Multiple sample sites named {name!r}: give each its own name.")
             msg["value"] = msg["value"].detach().clone()
-            self._tracker.mark(msg["value"], name)
+            self._tracker.name(msg["value"], name)
             self.sites[name] = msg
             self.latents[name] = self._describe(msg)
 
@@ -194,16 +194,16 @@ class Survey(InitMessenger):
         shape = _whole_shape(start.shape, plates, event_dim)
 
         bounds = bounds_of(support)
-        sources = self._tracker.sources(bounds)
-        if bounds:
-            sources |= self._tracker.sources_read_by_python() & self._continuous()
+        sources = self._tracker.names(bounds)
+        if self._tracker.escaped and has_own_bounds(support):
+            sources |= self._tracker.names([], escaped=True) & self._continuous()
         parents = sources - {_BATCH}
         moving = bool(parents) or any(bound.requires_grad for bound in bounds)
         moving = moving or (subsampled and _BATCH in sources)
 
         # A mask that depends on latents marks sites that exist only sometimes, not padding.
         mask = msg["mask"]
-        masked = isinstance(mask, Tensor) and not self._tracker.sources([mask]) - {_BATCH}
+        masked = isinstance(mask, Tensor) and not self._tracker.names([mask]) - {_BATCH}
 
         transform = None
         if not support.is_discrete and not msg["infer"].get("enumerate"):

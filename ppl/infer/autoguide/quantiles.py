@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.infer.autoguide.base import AutoGuide, Values
+from ppl.infer.autoguide.base import AutoGuide
+from ppl.infer.autoguide.run import Values
 
 NUM_DRAWS = 2000
 

@@ -98,3 +98,9 @@ def bounds_of(support: Constraint) -> list[Tensor]:
 
     map_bounds(support, note)
     return found
+
+
+def has_own_bounds(support: Constraint) -> bool:
+    """Whether ``support`` was built from a distribution's parameters, unlike ``positive``."""
+    core = core_of(support)
+    return bool(vars(core)) and all(core is not shared for shared in vars(constraints).values())

@@ -10,8 +10,8 @@ from torch import Tensor
 from ppl import poutine, primitives
 from ppl.distributions import Delta
 from ppl.distributions.util import masked_log_prob
-from ppl.infer.autoguide.base import Visit
 from ppl.infer.autoguide.joint import AutoContinuous
+from ppl.infer.autoguide.run import Visit
 from ppl.infer.autoguide.supports import bijection
 from ppl.infer.reparam.reparam import Reparam, ReparamMessage, ReparamResult, unchanged
 from ppl.poutine.messenger import block_messengers

@@ -138,7 +138,7 @@ def test_hand_written_part_and_overlapping_parts():
     guide.append(ag.AutoDelta(poutine.block(model, hide=["level"])))
 
     def local():
-        with guide.plates.get("rows") or ppl.plate("rows", 4):
+        with ppl.plate("rows", 4):
             return {
                 "level": ppl.sample("level", dist.Normal(ppl.param("centre", torch.zeros(4)), 1.0))
             }
@@ -150,6 +150,56 @@ def test_hand_written_part_and_overlapping_parts():
     guide.append(ag.AutoDelta(model))
     with pytest.raises(ValueError, match="'level'"):
         guide()
+
+
+@pytest.mark.parametrize("make", GUIDES[:2])
+def test_loaded_guide_first_called_without_data_is_reported(make):
+    def regression(y=None):
+        ppl.sample("y", dist.Normal(ppl.sample("level", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    store = ppl.get_param_store()
+    make(regression)(torch.tensor(1.0))
+    state = store.get_state()
+    store.clear()
+    store.set_state(state)
+    with pytest.warns(UserWarning, match="'y'"):
+        make(regression)()
+
+
+def test_interrupted_set_up_leaves_no_parameters():
+    interrupts = [KeyboardInterrupt]
+
+    class Interrupted(ag.AutoDelta):
+        def _setup_prototype(self):
+            super()._setup_prototype()
+            if interrupts:
+                raise interrupts.pop()
+
+    guide = Interrupted(lambda: ppl.sample("x", dist.Normal(0.0, 1.0)))
+    with pytest.raises(KeyboardInterrupt):
+        guide()
+    guide()
+    assert list(guide.state_dict()) == ["x_unconstrained"]
+
+
+def test_subclass_in_pyros_style():
+    def local_model():
+        with ppl.plate("rows", 9, subsample_size=2):
+            ppl.sample("width", dist.Uniform(2.0, 4.0))
+
+    class Centred(ag.AutoGuide):
+        def forward(self):
+            if self.prototype_trace is None:
+                self._setup_prototype()
+            self._create_plates()
+            for name, site in self.prototype_trace.iter_stochastic_nodes():
+                centre = dist.biject_to(site["fn"].support)(torch.zeros(2))
+                with self.plates["rows"]:
+                    ppl.sample(name, dist.Delta(centre))
+
+    nodes = poutine.trace(Centred(local_model)).get_trace().nodes
+    assert nodes["width"]["value"].tolist() == [3.0, 3.0]
+    assert len(nodes["rows"]["value"]) == 2
 
 
 def start_of(prior, strategy):

@@ -68,6 +68,14 @@ def test_conditioning_a_replaced_site_keeps_its_density():
     )
 
 
+def test_prediction_recomputes_a_replaced_site_if_it_can():
+    model = poutine.reparam(funnel, {"effect": LocScaleReparam(0)})
+    draws = {"spread": torch.tensor([2.0]), "effect": torch.zeros(1, 3)}
+    assert_close(Predictive(model, draws)()["effect"], torch.zeros(1, 3))
+    draws["effect_decentered"] = torch.ones(1, 3)
+    assert_close(Predictive(model, draws)()["effect"], torch.full((1, 3), 3.0))
+
+
 def test_unsuitable_sites_are_refused():
     with pytest.raises(TypeError, match=r"'spread'.*LogNormal"):
         poutine.reparam(funnel, {"spread": LocScaleReparam()})()
