@@ -1,7 +1,10 @@
 """Seeding, and small helpers that Pyro programs import from here."""
 
+import contextlib
 import math
+import os
 import random
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +25,19 @@ __all__ = [
     "warn_if_inf",
     "warn_if_nan",
 ]
+
+_LIBRARY_PATHS = (
+    contextlib.__file__,
+    *(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__)),
+)
+
+
+def user_stacklevel() -> int:
+    """How many frames up the user's own code is, counting the caller as 1, like ``warnings``."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def set_rng_seed(rng_seed: int) -> None:

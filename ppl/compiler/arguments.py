@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.layout import Layout
-from ppl.compiler.reach import SCALARS
-from ppl.compiler.record import Region
+from ppl.compiler.reach import SCALARS, Region
 
 
 class Arguments:

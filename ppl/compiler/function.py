@@ -2,8 +2,9 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,9 +16,8 @@ from ppl.compiler.arguments import Arguments
 from ppl.compiler.errors import CompileError
 from ppl.compiler.reach import Opaque, Snapshot
 from ppl.compiler.record import Recorder
-from ppl.compiler.tape import collect
-from ppl.compiler.torch_internals import is_transformed, tree_flatten
-from ppl.compiler.trial import Function, accepts_tensors_for_floats, record, record_twice
+from ppl.compiler.torch_internals import is_transformed
+from ppl.compiler.trial import accepts_tensors_for_floats, record, record_twice
 from ppl.compiler.variant import Variant
 
 _MAX_SIGNATURES = 32
@@ -26,6 +26,13 @@ _MAX_BRANCHES = 4
 # takes this many compiled calls each time.
 _PATIENCE = 8
 _CALLS_TO_REPAY = 100
+_UNSETTLED = (
+    "it would have to be compiled again at almost every call, since its shapes, its Python state "
+    "or a value that Python reads keeps changing; pass what changes as a tensor"
+)
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,27 +60,19 @@ class Call:
     variants: list[Variant]
 
 
-class CompiledFunction(Opaque):
+class CompiledFunction(Opaque, ABC):
     """Keeps the programs for one function, and chooses among them and the eager path.
 
-    A caller passes, as ``context``, whatever the function reads besides its arguments.
-
-    The first call runs for real in two parts: ``start`` builds whatever is built lazily, and
-    ``finish`` completes the call from its result. If the function compiles, that result is
-    dropped and native code makes the call instead.
+    The call that compiles first runs for real, up to the end of ``start``, so that whatever is
+    built lazily exists. If the function does not compile, ``finish`` completes that call and
+    nothing differs from an eager run. If it does, native code makes the call afresh.
     """
 
-    def __init__(
-        self,
-        function: Function,
-        start: Function | None = None,
-        finish: Callable[[Any], Any] = lambda result: result,
-        feeds: Callable[[], Sequence[Tensor]] = tuple,
-        hoist: bool = False,
-        native_only: bool = False,
-    ) -> None:
-        self._function, self._start, self._finish = function, start or function, finish
-        self._feeds, self._hoist, self._native_only = feeds, hoist, native_only
+    #: Whether to compute once a run what depends on data alone.
+    hoists = False
+
+    def __init__(self, native_only: bool = False) -> None:
+        self._native_only = native_only
         self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         self._snapshot: Snapshot | None = None
         self._refusals: dict[Hashable, str] = {}
@@ -85,6 +84,34 @@ class CompiledFunction(Opaque):
         self._report = Report()
         self.lock = threading.RLock()  # A program has one arena.
 
+    @abstractmethod
+    def function(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The code to compile."""
+
+    @abstractmethod
+    def context(self) -> list[object]:
+        """Whatever ``function`` reads besides its arguments, the user's code first."""
+
+    def eager(self, args: Args, kwargs: Kwargs) -> Any:
+        """Makes a call without the compiler."""
+        return self.function(*args, **kwargs)
+
+    def start(self, args: Args, kwargs: Kwargs) -> Any:
+        """The part of a first call that may set things up."""
+        return self.function(*args, **kwargs)
+
+    def finish(self, started: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Completes a first call, given the result of ``start``."""
+        return started
+
+    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
+        """Whether ``start`` did nothing lasting but set-up, given the state around it."""
+        return before.first_difference(after) is None
+
+    def feeds(self) -> Sequence[Tensor]:
+        """The tensors that ``run`` can set anew for each step."""
+        return ()
+
     @property
     def report(self) -> Report:
         if self._latest is None:
@@ -92,33 +119,33 @@ class CompiledFunction(Opaque):
         operators = tuple(self._latest.program.torch_operators)
         return replace(self._report, compiled=True, reason=None, torch_operators=operators)
 
-    def __call__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: list[object], strict: bool
-    ) -> Any:
+    def __call__(self, args: Args, kwargs: Kwargs, strict: bool) -> Any:
         """Calls the function. Where it cannot be compiled, ``strict`` raises ``CompileError``."""
         if is_transformed():
-            return self._function(*args, **kwargs)
+            return self.eager(args, kwargs)
         with self.lock:
             if self._debt <= _PATIENCE * _CALLS_TO_REPAY or strict:
                 try:
-                    call = self.prepare(args, kwargs, context)
+                    call = self.prepare(args, kwargs)
                 except CompileError as error:
-                    self._refuse(str(error), strict)
+                    self.refuse(str(error), strict)
                 else:
                     return self._call(call, strict)
-        return self._function(*args, **kwargs)
+            self._latest = None
+        return self.eager(args, kwargs)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: list[object]) -> Call:
+    def prepare(self, args: Args, kwargs: Kwargs) -> Call:
         """Looks up the programs that fit a call, and connects the first to its tensors."""
         arguments = Arguments(args, kwargs, self._varying)
-        roots = context + arguments.objects
+        roots = self.context() + arguments.objects
         snapshot = self._snapshot
         if snapshot is None or not snapshot.holds(roots):
             snapshot = self._snapshot = Snapshot(roots)
         key = _key(arguments, snapshot)
         variants = self._cache.get(key)
         if variants:
-            self._cache.move_to_end(key)
+            if variants[0] is not self._latest:
+                self._cache.move_to_end(key)
             variants[0].connect(arguments, snapshot)
         elif key in self._refusals:
             raise CompileError(self._refusals[key])
@@ -134,6 +161,12 @@ class CompiledFunction(Opaque):
         self._debt = max(self._debt - len(results), 0)
         return results
 
+    def refuse(self, reason: str, strict: bool = False) -> None:
+        """Notes why a call is not compiled, and raises if it has to be."""
+        self._latest, self._report = None, replace(self._report, reason=reason)
+        if strict:
+            raise CompileError(f"Cannot compile, because {reason}.") from None
+
     def _call(self, call: Call, strict: bool) -> Any:
         for position, variant in enumerate(call.variants):
             if position:
@@ -148,33 +181,22 @@ class CompiledFunction(Opaque):
                 return self._replay(call, variant, strict)
         return self._compile_and_call(call, strict)
 
-    def _refuse(self, reason: str, strict: bool) -> None:
-        self._latest, self._report = None, replace(self._report, reason=reason)
-        if strict:
-            raise CompileError(f"Cannot compile, because {reason}.") from None
-
-    def _run_up_debt(self, reason: str) -> None:
-        self._debt += _CALLS_TO_REPAY
-        self._refuse(reason, strict=False)
-
     def _replay(self, call: Call, variant: Variant, strict: bool) -> Any:
         """Makes a rejected call eagerly with the same draws, since new ones would bias it."""
         recorders: list[Recorder] = []
-        draws = variant.program.draws()
-        result = record(
-            self._function, call.arguments, call.snapshot, recorders, variant.tape, draws
-        )
-        position, line = recorders[0].divergence or (None, "a check that rounding decides")
+        tape, draws = variant.tape, variant.program.draws()
+        result = record(self.function, call.arguments, call.snapshot, recorders, tape, draws)
+        if recorders[0].divergence is None:  # Rounding decided a check.
+            return result
+        position, line = recorders[0].divergence
         if position in variant.random_reads:
             reason = f"it branches on a random value (at {line}); use torch.where instead"
             self._remember_refusal(call, reason)
             if strict:
                 recorders[0].undo()
-            self._refuse(reason, strict)
-        elif position is not None:
+            self.refuse(reason, strict)
+        else:
             call.variants.remove(variant)
-        if position not in variant.random_reads:
-            self._run_up_debt(f"a value that Python reads keeps changing (at {line})")
         return result
 
     def _remember_refusal(self, call: Call, reason: str) -> None:
@@ -186,35 +208,33 @@ class CompiledFunction(Opaque):
 
     def _compile_and_call(self, call: Call, strict: bool) -> Any:
         began, rng_state = time.perf_counter(), torch.get_rng_state()
-        args, kwargs = call.arguments.args, call.arguments.kwargs
-        first = Recorder(call.snapshot.regions)
-        result = first.run(lambda: self._start(*args, **kwargs))
-        snapshot = self._snapshot = Snapshot(call.snapshot.roots)
-        call = Call(Arguments(args, kwargs, self._varying), snapshot, call.variants)
+        args, kwargs, before = call.arguments.args, call.arguments.kwargs, call.snapshot
+        first = Recorder(before)
+        started = first.run(lambda: self.start(args, kwargs))
         try:
-            if first.refusal is not None and first.is_lasting:
+            snapshot = self._snapshot = Snapshot(before.roots)
+            call = Call(Arguments(args, kwargs, self._varying), snapshot, call.variants)
+            if first.refusal is not None and first.is_too_long:
                 raise CompileError(first.refusal)
-            _check_detached(result, first, self._start is self._function)
             recorder, variant = self._compile(call)
             variant.connect(call.arguments, snapshot)
         except CompileError as error:
             self._debt += _CALLS_TO_REPAY
-            if error.__cause__ is None:  # A trial that raised may have been unlucky.
+            if error.__cause__ is None:  # A trial that raised may only have been unlucky.
                 self._remember_refusal(call, str(error))
             if strict:
                 first.undo()
-            self._refuse(str(error), strict)
-            return self._finish(result)
-        del result
-        first.undo(like=recorder)
-        torch.set_rng_state(rng_state)
+            self.refuse(str(error), strict)
+            return self.finish(started, args, kwargs)
         variant.calibrate()
         self._store(call, variant, time.perf_counter() - began)
+        if not self.can_restart(before, snapshot):
+            return self.finish(started, args, kwargs)
+        del started
+        first.undo(like=recorder)
+        torch.set_rng_state(rng_state)
         committed, result = variant.call(snapshot)
-        if not committed:
-            return self._replay(call, variant, strict)
-        self._latest = variant
-        return result
+        return result if committed else self._replay(call, variant, strict)
 
     def _compile(self, call: Call) -> tuple[Recorder, Variant]:
         """Compiles with tensors for the float arguments that have changed, if that works."""
@@ -227,15 +247,15 @@ class CompiledFunction(Opaque):
         if self._varying:
             call.arguments = Arguments(arguments.args, arguments.kwargs, self._varying)
             with suppress(CompileError):
-                if accepts_tensors_for_floats(self._function, call.arguments, snapshot):
+                if accepts_tensors_for_floats(self.function, call.arguments, snapshot):
                     return self._build(call)
             self._floats, self._varying = None, {}
             call.arguments = Arguments(arguments.args, arguments.kwargs, {})
         return self._build(call)
 
     def _build(self, call: Call) -> tuple[Recorder, Variant]:
-        recorder = record_twice(self._function, call.arguments, call.snapshot)
-        variant = Variant(recorder, call.snapshot, self._feeds(), self._hoist)
+        recorder = record_twice(self.function, call.arguments, call.snapshot)
+        variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
         if self._native_only and variant.program.torch_operators:
             names = ", ".join(variant.program.torch_operators)
             raise CompileError(f"these operators would run in torch: {names}")
@@ -244,19 +264,17 @@ class CompiledFunction(Opaque):
     def _store(self, call: Call, variant: Variant, seconds: float) -> None:
         variants = self._cache.setdefault(_key(call.arguments, call.snapshot), [])
         variants[:] = [variant, *variants[: _MAX_BRANCHES - 1]]
-        call.variants = variants
+        call.variants, self._latest = variants, variant
         if len(self._cache) > _MAX_SIGNATURES:
             self._cache.popitem(last=False)
         layouts = tuple(call.arguments.layouts)
         if layouts in self._layouts or len(self._layouts) >= _MAX_SIGNATURES:
-            self._run_up_debt(
-                "it would have to be compiled again at almost every call: its shapes, its Python "
-                "state or a value that it reads keeps changing; pass what changes as a tensor"
-            )
+            self._debt += _CALLS_TO_REPAY
         else:
             self._layouts.add(layouts)
         self._report = replace(
             self._report,
+            reason=_UNSETTLED,
             compilations=self._report.compilations + 1,
             compile_seconds=self._report.compile_seconds + seconds,
         )
@@ -272,13 +290,3 @@ def _working_dtype(call: Call) -> torch.dtype:
     tensors = [*call.arguments.tensors, *call.snapshot.leaves]
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double else torch.get_default_dtype()
-
-
-def _check_detached(result: Any, recorder: Recorder, is_returned: bool) -> None:
-    """Native results carry no autograd history, so none may be expected of them."""
-    tracked = any(tensor.requires_grad for tensor in collect(tree_flatten(result)[0], Tensor))
-    if is_returned and tracked and any(storage.trainable for storage in recorder.tape.storages):
-        raise CompileError(
-            "its result would need a gradient with respect to a tensor from outside; call "
-            "torch.autograd.grad inside it, and detach what it returns"
-        )

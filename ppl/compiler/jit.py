@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from ppl.compiler.function import CompiledFunction, Report
 
@@ -10,16 +10,28 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+class _Compiled(CompiledFunction):
+    def __init__(self, fn: Callable[..., Any], native_only: bool) -> None:
+        super().__init__(native_only)
+        self.fn = fn
+
+    def function(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+    def context(self) -> list[object]:
+        return [self.fn]
+
+
 class JitFunction(Generic[_P, _R]):
     """What :func:`jit` returns: call it like the function that it wraps."""
 
     def __init__(self, fn: Callable[_P, _R], strict: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._strict = fn, strict
-        self._compiled = CompiledFunction(fn, native_only=strict)
+        self._strict = strict
+        self._compiled = _Compiled(fn, native_only=strict)
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = self._compiled(args, kwargs, [self._fn], self._strict)
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = self._compiled(args, kwargs, self._strict)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:

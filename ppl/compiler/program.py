@@ -35,6 +35,7 @@ def _words(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
 def _plan_stages(lowered: Lowered, hoist: bool) -> tuple[list[Stage], list[Stage], set[Node]]:
     """The stages that run once, those that run each step, and the nodes that must stay put."""
     results = [*lowered.updates.values(), *(output.node for output in lowered.outputs)]
+    results = [node for node in results if 0 not in node.shape]
     views = [draw for draws in lowered.draws.values() for draw in draws]
     pinned = dict.fromkeys(view.node for view in views + [read for read, _ in lowered.float_reads])
     nodes = live_nodes([*lowered.checks, *pinned, *results])

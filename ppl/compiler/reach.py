@@ -16,19 +16,18 @@ import types
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter, is_
-from typing import Any
+from operator import attrgetter, call, is_
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ppl.compiler.errors import CompileError
 from ppl.compiler.layout import Layout
-from ppl.compiler.record import Region
 from ppl.compiler.torch_internals import GRADIENT_HOOKS, is_plain
 
 _MAX_OBJECTS = 500_000
@@ -47,11 +46,30 @@ _LEAF_FACTS = attrgetter("grad", GRADIENT_HOOKS)
 _ABSENT = object()
 
 
+class Region(NamedTuple):
+    """The bytes of an existing storage that a call may use, and the name it knows them by."""
+
+    source: Hashable
+    storage: UntypedStorage
+    start: int
+    stop: int
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr() + self.start
+
+
 class Opaque:
-    """Marks a class whose instances hold no state that a compiled function depends on."""
+    """Marks a class whose instances a snapshot does not look into."""
+
+    __slots__ = ()
+
+    def recorded_parts(self) -> Iterable[object]:
+        """The parts that compiled code does depend on. They must never be rebound."""
+        return ()
 
 
-_IDENTIFIED = (Opaque, logging.Logger, io.IOBase, types.CodeType, types.FrameType)
+_IDENTIFIED = (logging.Logger, io.IOBase, types.CodeType, types.FrameType)
 
 
 def _is_library(module: object) -> bool:
@@ -100,10 +118,12 @@ class Snapshot:
         self._pending: list[tuple[str, Any]] = [("an argument", root) for root in reversed(roots)]
         self._names: set[str] = set()
         self._filtered: list[tuple[Any, set[str]]] = []
+        self._classes: dict[int, type] = {}
         self._running = {frame.f_code for frame in _frames()}
         # What ``holds`` looks at: whole objects, single entries of dicts, and anything else.
         self._watched: list[Any] = []
         self._entries: list[tuple[Any, str]] = []
+        self._peeks: list[Callable[[], object]] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
         self._saved: list[tuple[Any, Any]] = []
         self._walk()
@@ -152,12 +172,17 @@ class Snapshot:
                 holder.clear()
                 (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
         for (space, name), value in zip(self._entries, self._objects, strict=False):
-            if type(space) is dict and space.get(name, _ABSENT) is not value:
+            if space.get(name, _ABSENT) is value:
+                continue
+            if id(space) in self._classes:  # Python caches the attributes of classes.
+                setattr(self._classes[id(space)], name, value)
+            else:
                 space[name] = value
 
     def _observe(self) -> tuple[list[object], list[object]]:
         """Runs in C from end to end, since it comes before every compiled call."""
         objects = [*map(dict.get, self._spaces, self._keys), *gc.get_referents(*self._watched)]
+        objects += map(call, self._peeks)
         for facts in map(_LEAF_FACTS, self.leaves):
             objects += facts
         numbers: list[object] = [
@@ -225,14 +250,16 @@ class Snapshot:
         if isinstance(item, _GENERATORS):
             self.generators.append(item)
             return "generator"
-        if isinstance(item, _IDENTIFIED):
+        if isinstance(item, Opaque):
+            self._follow(name, item.recorded_parts())
+        if isinstance(item, (Opaque, *_IDENTIFIED)):
             return kind.__name__
         if isinstance(item, Iterator):
             self.iterator = name
             return "iterator"
         if isinstance(item, weakref.ref | ContextVar):
             peek = item if isinstance(item, weakref.ref) else partial(item.get, None)
-            self._probes.append((lambda: id(peek()), id(peek())))
+            self._peeks.append(peek)
             self._follow(name, [peek()])
             return kind.__name__
         return self._visit_object(name, item)
@@ -281,6 +308,7 @@ class Snapshot:
             if _is_library(base.__module__):
                 continue
             (space,) = gc.get_referents(vars(base))
+            self._classes[id(space)] = base
             # A library may call any method, but not the one that is running the training loop.
             names = {
                 name

@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from ppl.compiler.errors import user_line
 from ppl.compiler.layout import Layout
-from ppl.compiler.tape import Entry, Ref, Storage, Tape, collect, substitute, to_bytes
+from ppl.compiler.reach import SCALARS, Region, Snapshot
+from ppl.compiler.tape import Entry, Reachable, Ref, Storage, Tape, collect, substitute, to_bytes
 from ppl.compiler.torch_internals import (
     DispatchMode,
     OpOverload,
@@ -36,19 +37,6 @@ _SCALAR_READS = frozenset({"item", "__bool__", "__int__", "__float__", "__index_
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
-class Region(NamedTuple):
-    """The bytes of an existing storage that a call may use, and the name it knows them by."""
-
-    source: Hashable
-    storage: UntypedStorage
-    start: int
-    stop: int
-
-    @property
-    def address(self) -> int:
-        return self.storage.data_ptr() + self.start
-
-
 def is_recording() -> bool:
     """Whether the compiler is recording this thread, so that Python must not read tensors."""
     return any(isinstance(mode, Recorder) for mode in dispatch_modes())
@@ -64,19 +52,20 @@ class Recorder(DispatchMode):
 
     def __init__(
         self,
-        regions: Sequence[Region],
+        snapshot: Snapshot,
+        arguments: Sequence[Region] = (),
         expected: Tape | None = None,
         draws: Mapping[int, list[Tensor]] | None = None,
     ) -> None:
         super().__init__()
         self.tape = Tape()
         self.refusal: str | None = None
-        # Whether the refusal would outlast a first call's lazy set-up.
-        self.is_lasting = False
+        self.is_too_long = False
         self.divergence: tuple[int, str] | None = None
-        # Memory that the call used though ``regions`` did not list it.
+        # Memory that the call used though neither ``snapshot`` nor ``arguments`` lists it.
         self.unlisted: list[Region] = []
-        self._regions = {id(region.storage): region for region in regions}
+        self._regions = {id(region.storage): region for region in (*snapshot.regions, *arguments)}
+        self._reachable = {id(tensor): Reachable(i) for i, tensor in enumerate(snapshot.tensors)}
         self._expected, self._draws = expected, draws or {}
         self._seen: dict[int, tuple[weakref.ref[UntypedStorage], int, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
@@ -92,10 +81,7 @@ class Recorder(DispatchMode):
             if to_bytes(tensor) != contents:
                 self.refuse("a tensor changes while NumPy shares its memory", line)
         leaves, self.structure = tree_flatten(result)
-        if all(map(is_plain, collect(leaves, Tensor))):
-            self.tape.outputs = self._describe(leaves)
-        else:
-            self.refuse("it returns a tensor that is not a dense CPU tensor")
+        self._note_outputs(leaves)
         if self._expected is not None and self._expected != self.tape:
             self.divergence = self.divergence or (len(self.tape.entries), user_line())
         return result
@@ -132,6 +118,8 @@ class Recorder(DispatchMode):
         tensors = collect([args, kwargs], Tensor)
         if not all(map(is_plain, tensors)):
             self._refuse_tensors(op, tensors)
+            return op(*args, **kwargs)
+        if op.namespace == "profiler" or op is aten.promote_types.default:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             self._add_constant(args[0])
@@ -187,10 +175,29 @@ class Recorder(DispatchMode):
                 self.refuse(f"{op} changes the shape of a tensor that outlives the call")
             elif op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
                 self.refuse(f"{op} changes a tensor's memory")
+        if op is aten.as_strided.default and len(args) > 3 and args[3] is not None:
+            self._ref(tensors[0])
+            if self._storage_of(tensors[0]).source is not None:
+                self.refuse("as_strided depends on where a tensor lies in its storage")
         for tensor in tensors:
             if tensor.requires_grad and self.refusal is None:
                 self._ref(tensor)
         return op(*args, **kwargs)
+
+    def _note_outputs(self, leaves: list[Any]) -> None:
+        leaves = [self._reachable.get(id(leaf), leaf) for leaf in leaves]
+        tensors = collect(leaves, Tensor)
+        if not all(map(is_plain, tensors)):
+            self.refuse("it returns a tensor that is not a dense CPU tensor")
+        elif odd := {type(x) for x in leaves if not isinstance(x, Tensor | Reachable)} - SCALARS:
+            self.refuse(f"it returns a {odd.pop().__name__}, not tensors in tuples, lists or dicts")
+        else:
+            self.tape.outputs = self._describe(leaves)
+        if any(t.requires_grad for t in tensors) and any(s.trainable for s in self.tape.storages):
+            self.refuse(
+                "its result would need a gradient with respect to a tensor from outside; call "
+                "torch.autograd.grad inside it, and detach what it returns"
+            )
 
     def _masks_to_indices(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Leaves ``nonzero`` as the one place where a mask decides a shape."""
@@ -211,7 +218,7 @@ class Recorder(DispatchMode):
         entries.append(entry)
         if len(entries) > MAX_OPERATORS:
             self.refuse(f"one call runs more than {MAX_OPERATORS:,} operators")
-            self.is_lasting = True
+            self.is_too_long = True
 
     def _describe(self, tree: Any) -> Any:
         tree = substitute(tree, Tensor, self._ref)

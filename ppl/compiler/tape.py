@@ -19,6 +19,12 @@ class Ref(NamedTuple):
     layout: Layout
 
 
+class Reachable(NamedTuple):
+    """A returned tensor that existed before the call, by its position in a snapshot."""
+
+    position: int
+
+
 @dataclass(slots=True)
 class Entry:
     """One operator, or with no ``op`` a read by Python of its one argument."""

@@ -28,7 +28,7 @@ def record(
 ) -> Any:
     """Calls ``function`` under a new recorder, which joins ``recorders`` even if it raises."""
     args, kwargs, regions = arguments.isolated()
-    recorders.append(Recorder([*snapshot.regions, *regions], expected, draws))
+    recorders.append(Recorder(snapshot, regions, expected, draws))
     before = Arguments(args, kwargs, {})
     result = recorders[-1].run(lambda: function(*args, **kwargs))
     if Arguments(args, kwargs, {}).scalars != before.scalars:

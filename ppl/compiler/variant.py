@@ -12,7 +12,7 @@ from ppl.compiler.lower import KEY, lower
 from ppl.compiler.program import Program
 from ppl.compiler.reach import Snapshot
 from ppl.compiler.record import Recorder
-from ppl.compiler.tape import Ref
+from ppl.compiler.tape import Reachable, Ref, substitute
 from ppl.compiler.torch_internals import bump_versions, tree_unflatten
 
 
@@ -106,7 +106,8 @@ class Variant:
         if len(outputs) == 1 and self._structure.is_leaf():
             return True, outputs[0]
         supply = iter(outputs)
-        leaves = [next(supply) if isinstance(leaf, Ref) else leaf for leaf in self.tape.outputs]
+        leaves = substitute(self.tape.outputs, Ref, lambda _: next(supply))
+        leaves = substitute(leaves, Reachable, lambda known: snapshot.tensors[known.position])
         return True, tree_unflatten(leaves, self._structure)
 
     def run(self, steps: int, snapshot: Snapshot, feeds: Sequence[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
-from ppl.infer.svi import SVI
+from ppl.infer.svi import SVI, SVIResult
 from ppl.infer.trace_elbo import JitTrace_ELBO, Trace_ELBO
 from ppl.infer.trace_mean_field_elbo import JitTraceMeanField_ELBO, TraceMeanField_ELBO
 from ppl.infer.traceenum_elbo import JitTraceEnum_ELBO, TraceEnum_ELBO
@@ -23,6 +23,7 @@ __all__ = [
     "JitTrace_ELBO",
     "Predictive",
     "RenyiELBO",
+    "SVIResult",
     "TraceEnum_ELBO",
     "TraceGraph_ELBO",
     "TraceMeanField_ELBO",

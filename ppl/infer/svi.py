@@ -1,33 +1,42 @@
 """Stochastic variational inference."""
 
-import contextlib
 import numbers
 import os
 import warnings
-import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ppl.compiler import is_recording
-from ppl.infer import step_diagnosis, svi_checkpoint
-from ppl.infer.capture import Capture, watch_declarations
+from ppl.compiler import Report
+from ppl.infer import svi_checkpoint
+from ppl.infer.compiled_step import CompiledStep
 from ppl.infer.elbo import ELBO
-from ppl.infer.step_diagnosis import is_finite, listing
+from ppl.infer.progress import Progress
+from ppl.infer.stepper import Args, Kwargs, Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store
 
-__all__ = ["SVI"]
+__all__ = ["SVI", "SVIResult"]
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+# Compiling costs about as much as this many eager steps. The choice is not made by the clock,
+# because the two paths draw different numbers from one seed.
+_STEPS_WORTH_COMPILING = 200
 
 
-class SVI:
+@dataclass(frozen=True, kw_only=True)
+class SVIResult(Report):
+    """What :meth:`SVI.run` did: the losses, and the compiler's report at the last step."""
+
+    losses: Tensor
+    """One for each step, from before its update."""
+
+
+class SVI(Stepper):
     """Fits the parameters of ``model`` and ``guide`` by gradient steps on ``loss``.
 
     :param optim: an optimizer or scheduler from :mod:`ppl.optim`.
@@ -55,46 +64,67 @@ class SVI:
                 FutureWarning,
                 stacklevel=2,
             )
-        self.model = model
-        self.guide = guide
-        self.optim = optim
-        self._elbo = loss if isinstance(loss, ELBO) else None
-        self.loss: Callable[..., Any] = loss.loss if isinstance(loss, ELBO) else loss
-        self._differentiable_loss = loss.differentiable_loss if isinstance(loss, ELBO) else loss
-        self.loss_and_grads: Callable[..., Any] = loss_and_grads or (
-            loss.loss_and_grads if isinstance(loss, ELBO) else _Backward(loss)
-        )
-        #: The number of steps taken, including any whose update was skipped.
-        self.step_count = 0
-        self._skipped = 0
-        self._has_run = False
+        super().__init__(model, guide, optim, loss, loss_and_grads)
         self._loaded: svi_checkpoint.Loaded | None = None
-        # Learnt at the first step: the leaves that get gradients but are not ours to update,
-        # and whether a torch optimizer waits for those gradients.
-        self._outside_leaves: list[weakref.ref[Tensor]] | None = None
-        self._feeds_other_optimizer = False
+        self._is_jit = isinstance(loss, ELBO) and loss.jit
 
     def step(self, /, *args: Any, **kwargs: Any) -> float:
         """Takes one gradient step, and returns the loss before it. Arguments go to model and guide.
 
-        If the loss or a gradient is not finite, this warns and leaves the parameters alone.
+        If the loss or a gradient is not finite, this warns and leaves the parameters alone. With
+        a ``Jit`` ELBO the step is compiled where it can be; see :attr:`compile_report`.
         """
-        self._begin_step(args, kwargs)
-        rng_state, capture = torch.get_rng_state(), Capture(clear_grads=True)
-        if self._outside_leaves is None:
-            loss, params, grads = self._first_gradients(args, kwargs, capture)
-        else:
-            loss, params, grads = self._gradients(args, kwargs, capture)
-        if not self._finish_step(loss, params, grads, args, kwargs):
-            bad = [p for p, grad in zip(params, grads, strict=True) if not is_finite(grad)]
-            self._report_skip(loss, bad, capture, rng_state, args, kwargs)
-        return _as_number(loss)
+        return _as_number(self._step(args, kwargs, self._is_jit, strict=False))
+
+    def run(
+        self,
+        /,
+        num_steps: int,
+        *args: Any,
+        compile: bool | Literal["auto"] = "auto",
+        progress_bar: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        **kwargs: Any,
+    ) -> SVIResult:
+        """Takes ``num_steps`` more steps. Other arguments go to model and guide.
+
+        :param compile: ``"auto"`` runs native code where that is safe and pays, and otherwise
+            says why not in the result's ``reason``. ``True`` raises
+            :class:`~ppl.compiler.CompileError` where it cannot compile. ``False`` runs eagerly.
+        :param progress_bar: shows the steps done and the mean of the latest losses.
+        :param checkpoint: a file to :meth:`save` to after the last step.
+        :param checkpoint_every: saves to ``checkpoint`` after each so many steps too.
+        """
+        _check_run(num_steps, compile, checkpoint, checkpoint_every)
+        reason = self._reason_to_stay_eager(num_steps, compile)
+        with Progress(num_steps, progress_bar) as progress:
+            while progress.done < num_steps:
+                stop = num_steps
+                if checkpoint_every is not None:
+                    stop = min(progress.done + checkpoint_every, stop)
+                while progress.done < stop:
+                    limit = min(progress.stride, stop - progress.done)
+                    losses = None if reason else self._native_steps(limit, args, kwargs)
+                    if losses is not None:
+                        progress.add(losses)
+                    if losses is None or len(losses) < limit:
+                        progress.add(self._step(args, kwargs, not reason, compile is True)[None])
+                if checkpoint is not None:
+                    self.save(checkpoint)
+        report = Report(reason=reason) if reason else self.compile_report
+        return SVIResult(losses=progress.losses, **asdict(report))
+
+    @property
+    def compile_report(self) -> Report:
+        """Whether the latest step that tried to compile did, and what compiling has cost."""
+        return self._compiled.report
 
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
         self._finish_loading(args, kwargs)
         with torch.no_grad():
-            loss = _as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
+            loss = as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
         self._has_run = True
         return _as_number(loss)
 
@@ -119,11 +149,36 @@ class SVI:
         if self._elbo is not None:
             self._elbo.set_step(max(self.step_count - 1, 0))
 
-    def _fit(self) -> svi_checkpoint.Fit:
-        return svi_checkpoint.Fit(self.model, self.guide, self.optim)
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy compiles its own code, for its own parameters.
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
-    def _objective(self) -> Callable[..., Any]:
-        return self.loss_and_grads if self._has_custom_backward() else self._differentiable_loss
+    @cached_property
+    def _compiled(self) -> CompiledStep:
+        return CompiledStep(self)
+
+    def _reason_to_stay_eager(self, num_steps: int, compile: bool | str) -> str | None:
+        if compile is False:
+            return "compile=False"
+        if num_steps == 0:
+            return "there were no steps to take"
+        is_cheap = compile is True or self._is_jit or self.compile_report.compilations
+        if num_steps < _STEPS_WORTH_COMPILING and not is_cheap:
+            return f"compiling does not pay for fewer than {_STEPS_WORTH_COMPILING} steps"
+        return None
+
+    def _step(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
+        self._begin_step(args, kwargs)
+        if compiled:
+            return self._compiled.step(args, kwargs, strict)
+        return self._complete(self._evaluate(args, kwargs), args, kwargs)
+
+    def _native_steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+        self._begin_step(args, kwargs)
+        losses = self._compiled.steps(limit, args, kwargs)
+        if losses is not None and len(losses) and self._elbo is not None:
+            self._elbo.set_step(self.step_count - 1)
+        return losses
 
     def _finish_loading(self, args: Args, kwargs: Kwargs) -> None:
         if self._loaded is not None:
@@ -135,141 +190,6 @@ class SVI:
         self._finish_loading(args, kwargs)
         if self._elbo is not None:
             self._elbo.set_step(self.step_count)
-
-    def _has_custom_backward(self) -> bool:
-        """Whether the user's own code, rather than the differentiable loss, gives the gradients."""
-        method: Any = self.loss_and_grads
-        if getattr(method, "__func__", None) is ELBO.loss_and_grads:
-            return method.__self__ is not self._elbo
-        return not isinstance(method, _Backward)
-
-    def _gradients(
-        self, args: Args, kwargs: Kwargs, capture: Capture | None = None
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Returns the loss, the leaves that have a gradient, and those gradients.
-
-        It changes no Python state, and leaves no ``grad`` on a parameter, whatever is raised.
-        """
-        capture = capture or Capture(clear_grads=True)
-        compute = self._objective()
-        retain_graph = None if self._elbo is None else self._elbo.retain_graph
-        try:
-            with torch.enable_grad():
-                loss = _as_tensor(capture(compute)(self.model, self.guide, *args, **kwargs))
-            leaves = list(capture.names)
-            if compute is self.loss_and_grads or not loss.requires_grad:
-                grads = [leaf.grad for leaf in leaves]
-            elif leaves and is_recording():
-                grads = [*torch.autograd.grad(loss, leaves, None, retain_graph, allow_unused=True)]
-            else:  # Unlike autograd.grad, this also serves tensors that the user trains.
-                loss.backward(retain_graph=retain_graph)
-                grads = [leaf.grad for leaf in leaves]
-        finally:
-            for leaf in capture.names:
-                leaf.grad = None
-        params = [leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None]
-        return loss, params, [grad for grad in grads if grad is not None]
-
-    def _finish_step(
-        self, loss: Tensor, params: list[Tensor], grads: list[Tensor], args: Args, kwargs: Kwargs
-    ) -> bool:
-        """Applies the update if everything is finite, counts the step, and says whether it was."""
-        healthy = is_finite(loss) and all(map(is_finite, grads))
-        with DeferInterrupt():
-            if healthy:
-                self._update(params, grads, args, kwargs)
-            self.step_count += 1
-            self._has_run = True
-        return healthy
-
-    def _update(
-        self, params: list[Tensor], grads: list[Tensor], args: Args, kwargs: Kwargs
-    ) -> None:
-        if type(self.optim).__call__ is PyroOptim.__call__ and not self.optim._needs_closure:
-            self.optim.update(params, grads)
-            return
-
-        def closure() -> Tensor:
-            loss, *pairs = self._gradients(args, kwargs)
-            for param, grad in zip(*pairs, strict=True):
-                param.grad = grad
-            return loss.detach()
-
-        try:  # Pyro's protocol, which subclasses override.
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad
-            self.optim(params, *([closure] if self.optim._needs_closure else []))
-        finally:
-            for param in params:
-                param.grad = None
-
-    def _first_gradients(
-        self, args: Args, kwargs: Kwargs, capture: Capture
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Like :meth:`_gradients`, but also looks for trainable tensors that a step leaves out."""
-        with watch_declarations() as declared:
-            loss, params, grads = self._gradients(args, kwargs, capture)
-        leaves = step_diagnosis.outside_leaves(loss, capture.sites, capture.names)
-        self._feeds_other_optimizer, forgotten = step_diagnosis.survey_leaves(leaves, declared)
-        self._outside_leaves = [weakref.ref(leaf) for leaf in leaves]
-        if forgotten:
-            warnings.warn(
-                f"The loss depends on trainable tensors that no optimizer holds, so they will not "
-                f"be trained: {listing(forgotten)}. Register a network with ppl.module(name, net) "
-                "inside the model or guide, declare a tensor with ppl.param, or freeze it with "
-                ".requires_grad_(False).",
-                stacklevel=3,
-            )
-        return loss, params, grads
-
-    def _report_skip(
-        self,
-        loss: Tensor,
-        bad: list[Tensor],
-        capture: Capture,
-        rng_state: Tensor,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> None:
-        self._skipped += 1
-        for ref in self._outside_leaves or ():  # The user's own optimizer must skip as well.
-            if (leaf := ref()) is not None and leaf.grad is not None and not is_finite(leaf.grad):
-                leaf.grad = None
-        # Python shows a text once, so the count appears only in powers of ten.
-        tally = 10 ** (len(str(self._skipped)) - 1)
-        report = ["SVI skipped an update." if tally == 1 else f"SVI has skipped {tally}+ updates."]
-        if not is_finite(loss):
-            report += [f"The loss is {loss.tolist()}.", step_diagnosis.blame_density(capture.sites)]
-        if bad:
-            names = listing(repr(capture.names[param]) for param in bad)
-            report.append(f"The gradient is not finite for parameter {names}.")
-        if is_finite(loss):
-            report.append(self._retrace_gradient(bad, rng_state, args, kwargs))
-        warnings.warn(" ".join(filter(None, report)), RuntimeWarning, stacklevel=3)
-
-    def _retrace_gradient(
-        self, bad: list[Tensor], rng_state: Tensor, args: Args, kwargs: Kwargs
-    ) -> str:
-        """Repeats the step's draws, because its backward pass has freed the graph."""
-        with contextlib.suppress(Exception), self._fit().preserved(), torch.enable_grad():
-            torch.set_rng_state(rng_state)
-            with Capture() as capture:
-                self._differentiable_loss(self.model, self.guide, *args, **kwargs)
-            return step_diagnosis.blame_gradient(capture.sites, bad)
-        return ""  # The program cannot be run twice, and the report does without the site.
-
-
-class _Backward:
-    """The ``loss_and_grads`` of a loss that is a plain function."""
-
-    def __init__(self, loss: Callable[..., Any]) -> None:
-        self.loss = loss
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        loss = self.loss(*args, **kwargs)
-        if isinstance(loss, Tensor) and loss.requires_grad:
-            loss.backward()
-        return loss
 
 
 def _check_arguments(model: object, guide: object, optim: object, loss: object) -> None:
@@ -285,16 +205,18 @@ def _check_arguments(model: object, guide: object, optim: object, loss: object) 
         )
 
 
-def _as_tensor(loss: object) -> Tensor:
-    """A loss as a scalar or, for the tuple that a ``loss_and_grads`` may return, a vector."""
-    if isinstance(loss, tuple):
-        return torch.stack([_as_tensor(part).detach().cpu().double() for part in loss])
-    if isinstance(loss, Tensor) and loss.numel() == 1:
-        return loss.reshape(()) if loss.dim() else loss
-    if isinstance(loss, numbers.Real):
-        return torch.tensor(float(loss), dtype=torch.float64, device="cpu")
-    found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-    raise ValueError(f"The loss must be one number, but got {found}. Return its sum or mean.")
+def _check_run(num_steps: int, compile: object, checkpoint: object, every: int | None) -> None:
+    for name, count, least in (("num_steps", num_steps, 0), ("checkpoint_every", every, 1)):
+        if count is None and least:
+            continue
+        if not isinstance(count, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, but got {count!r}.")
+        if count < least:
+            raise ValueError(f"{name} must be at least {least}, but got {count}.")
+    if not (isinstance(compile, bool) or compile == "auto"):
+        raise ValueError(f"compile must be True, False or 'auto', but got {compile!r}.")
+    if every is not None and checkpoint is None:
+        raise ValueError("checkpoint_every needs a file to save to: pass checkpoint=path too.")
 
 
 def _as_number(loss: Tensor) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ppl.compiler.reach import Opaque
 from ppl.optim import nested, rules, wrapped
 from ppl.optim.clipping import Clipping
 from ppl.optim.interrupts import DeferInterrupt
@@ -42,7 +43,7 @@ _RULES: dict[object, type[rules.Rule]] = {
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class Entry(Opaque):
     """All that is kept for one parameter."""
 
     name: str
@@ -50,6 +51,9 @@ class Entry:
     optimizer: Any  # A RuleState, or else a torch optimizer.
     clipping: Clipping
     scheduler: LRScheduler | None = None
+
+    def recorded_parts(self) -> Iterable[object]:
+        return self.optimizer, self.clipping  # A scheduler acts only through their tensors.
 
 
 class PyroOptim:
@@ -139,16 +143,6 @@ class PyroOptim:
                     update_together(optimizers, params, grads)
                 return
         wrapped.step_all(optimizers, params, grads, *args, **kwargs)
-
-    def _recording_key(self) -> list[object]:
-        """Compares equal for as long as a recording of :meth:`update` stays valid.
-
-        It is blind to schedules, whose only effect is on tensors that the recording reads.
-        """
-        return [
-            (entry, entry.optimizer.rule, len(entry.optimizer.scalars))
-            for entry in self._entries.copy().values()
-        ]
 
     def get_state(self) -> State:
         """Returns a copy of each parameter's state, by the parameter's name."""

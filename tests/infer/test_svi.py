@@ -141,7 +141,7 @@ def test_recorded_gradients_equal_eager_ones(monkeypatch):
         ppl.param("unused", ONE)
         level_model()
 
-    _, params, grads = sgd(model)._gradients((), {})
+    _, params, grads, *_ = sgd(model)._gradients((), {})
     assert [ppl.get_param_store().param_name(param) for param in params] == ["level"]
     assert grads == [-1.0]
 

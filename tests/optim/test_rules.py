@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppl import optim
+from ppl.compiler.reach import Snapshot
 from ppl.compiler.torch_internals import DispatchMode
 
 SHAPES = [(), (3,), (2, 2), (0,)]
@@ -144,7 +145,7 @@ def test_recorded_update_is_the_same_program_along_a_schedule(name):
     optimizer = optim.OneCycleLR(optimizer=getattr(optim, name), **schedule)
     expected = torch.optim.lr_scheduler.OneCycleLR(reference(name)(theirs), **schedule)
     optimizer.prepare(ours)
-    key, programs = optimizer._recording_key(), []
+    snapshot, programs = Snapshot([optimizer]), []
     for _ in range(6):
         grads = [torch.randn_like(param) for param in ours]
         with recording() as log:
@@ -156,7 +157,7 @@ def test_recorded_update_is_the_same_program_along_a_schedule(name):
         optimizer.step()
         expected.step()
     assert optimizer.recordable
-    assert optimizer._recording_key() == key
+    assert Snapshot([optimizer]).key == snapshot.key
     assert all(program == programs[0] for program in programs)
     torch.testing.assert_close(ours, theirs, rtol=1e-10, atol=1e-12)
 

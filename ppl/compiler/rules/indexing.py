@@ -124,6 +124,22 @@ def index_copy(x: Value, dim: int, positions: Value, source: Value) -> Value:
     return scatter(x, _layout(target), source.reshape(target.shape), offsets)
 
 
+@lowers(aten.index_fill)
+def index_fill(x: Value, dim: int, positions: Value, value: Value | Number) -> Value:
+    x = x if x.ndim else x.unsqueeze(0)
+    filled = index_put(x, [*[None] * (dim % x.ndim), positions], as_value(value, x.dtype))
+    return filled.reshape(result().layout.shape)
+
+
+@lowers(aten.diagonal_copy)
+def diagonal_copy(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    rest = x.pick([a for a in range(x.ndim) if a not in (dim1 % x.ndim, dim2 % x.ndim)])
+    down, across = x.strides[dim1], x.strides[dim2]
+    start = x.offset + (offset * across if offset > 0 else -offset * down)
+    length = min(x.shape[dim1] + min(offset, 0), x.shape[dim2] - max(offset, 0))
+    return Value(x.node, (*rest.shape, max(length, 0)), (*rest.strides, down + across), start)
+
+
 @lowers(aten.embedding_dense_backward)
 def embedding_backward(
     grad: Value, positions: Value, rows: int, padding: int, scale_by_frequency: bool
@@ -223,11 +239,7 @@ def select_backward(grad: Value, sizes: Shape, dim: int, position: int) -> Value
 def diagonal_scatter(
     x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Value:
-    whole = _positions(x.shape)
-    rest = whole.pick([a for a in range(x.ndim) if a not in (dim1 % x.ndim, dim2 % x.ndim)])
-    down, across = whole.strides[dim1], whole.strides[dim2]
-    start = offset * across if offset > 0 else -offset * down
-    return scatter(x, Layout(source.shape, (*rest.strides, down + across), start), source)
+    return scatter(x, _layout(diagonal_copy(_positions(x.shape), offset, dim1, dim2)), source)
 
 
 @lowers(aten.diag_embed)

@@ -8,6 +8,7 @@ import torch
 
 from ppl.compiler.graph import Value, iota
 from ppl.compiler.primitives import reduce, scan
+from ppl.compiler.rules.indexing import diagonal_copy
 from ppl.compiler.rules.table import aten, axes_of, lowers, pointwise, promote, result
 
 Dims = int | Sequence[int] | None
@@ -88,8 +89,7 @@ def count_nonzero(x: Value, dim: Dims = None) -> Value:
 
 @lowers(aten.trace)
 def trace(x: Value) -> Value:
-    diagonal = Value(x.node, (min(x.shape),), (sum(x.strides),), x.offset)
-    return total(diagonal.cast(result().dtype))
+    return total(diagonal_copy(x).cast(result().dtype))
 
 
 def _logical(op: str) -> Callable[..., Value]:

@@ -1,0 +1,143 @@
+"""An SVI step as native code."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl import settings
+from ppl.compiler import CompileError
+from ppl.compiler.function import Args, CompiledFunction, Kwargs
+from ppl.compiler.reach import Snapshot
+from ppl.infer.stepper import Evaluation, Stepper
+from ppl.optim.interrupts import DeferInterrupt
+from ppl.params import get_param_store
+from ppl.poutine.runtime import HANDLER_STACK
+
+
+class _Done(NamedTuple):
+    """The loss of a step that the eager path has taken and counted."""
+
+    loss: Tensor
+
+
+class _NotFinite(Exception):
+    """Leaves a recorded step before its update."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__("the loss or a gradient is not finite")
+        self.evaluation = evaluation
+
+
+class CompiledStep(CompiledFunction):
+    """The loss and its gradient, and the update too if the optimizer is one of ppl's own."""
+
+    hoists = True
+
+    def __init__(self, svi: Stepper) -> None:
+        super().__init__()
+        # A proxy, so that dropping the SVI object frees its programs without waiting for the GC.
+        self._svi: Stepper = weakref.proxy(svi)
+
+    def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
+        """Takes one step, compiled if it can be, and returns its loss."""
+        svi = self._svi
+        try:
+            result = self(args, kwargs, strict)
+        except _NotFinite as stop:
+            if self.report.compilations == 0:
+                self.refuse(str(stop))
+            return svi._complete(stop.evaluation, args, kwargs)
+        if isinstance(result, Tensor):
+            svi._count(1)
+            return result
+        if isinstance(result, _Done):
+            return result.loss
+        loss, params, grads = result
+        with DeferInterrupt():
+            svi._update(params, grads, args, kwargs)
+            svi._count(1)
+        return loss
+
+    def steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """Takes up to ``limit`` steps without returning to Python, and returns their losses.
+
+        Fewer than ``limit``, or None, means that the next one is for :meth:`step` to take.
+        """
+        if not (self.report.compiled and self._svi.optim.recordable):
+            return None
+        with self.lock:
+            try:
+                call = self.prepare(args, kwargs)
+            except CompileError:
+                return None
+            weights = self._kl_weights(limit)
+            if not call.variants or weights is None:
+                return None
+            with DeferInterrupt():
+                losses = self.run(call, limit, weights)
+                self._svi._count(len(losses))
+            return losses
+
+    def _kl_weights(self, steps: int) -> list[Tensor] | None:
+        """The schedule's next weights, if there is one; None if any is not valid."""
+        elbo, first = self._svi._elbo, self._svi.step_count
+        if elbo is None or (schedule := elbo.kl_schedule) is None:
+            return []
+        weights = [float(schedule(step)) for step in range(first, first + steps)]
+        if not all(0 <= weight < math.inf for weight in weights):
+            return None
+        return [torch.tensor(weights, dtype=torch.float64, device="cpu")]
+
+    def feeds(self) -> Sequence[Tensor]:
+        elbo = self._svi._elbo
+        return () if elbo is None or elbo.kl_schedule is None else [elbo.current_kl_weight]
+
+    def context(self) -> list[object]:
+        svi = self._svi
+        return [
+            svi.model,
+            svi.guide,
+            svi._differentiable_loss,
+            svi.loss_and_grads,
+            svi.optim if svi.optim.recordable else None,
+            get_param_store(),
+            HANDLER_STACK.get(),
+            settings.validation_enabled(),
+            settings.module_local_params(),
+        ]
+
+    def function(self, /, *args: Any, **kwargs: Any) -> Any:
+        svi = self._svi
+        if svi._feeds_other_optimizer:
+            raise CompileError("an optimizer outside SVI waits for some of the step's gradients")
+        evaluation = svi._gradients(args, kwargs, recorded=True)
+        loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
+        if loss.dim():
+            raise CompileError("the loss is a tuple")
+        if not all((tensor.abs() < math.inf).all() for tensor in (loss, *grads)):
+            raise _NotFinite(evaluation)
+        if not svi.optim.recordable:
+            return loss, params, grads
+        svi.optim.update(params, grads)
+        return loss
+
+    def eager(self, args: Args, kwargs: Kwargs) -> _Done:
+        return self.finish(self._svi._evaluate(args, kwargs), args, kwargs)
+
+    def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
+        evaluation = self._svi._evaluate(args, kwargs)
+        if not evaluation.is_finite():
+            raise _NotFinite(evaluation)
+        if self._svi.optim.recordable:
+            self._svi.optim.prepare(evaluation.params)
+        return evaluation
+
+    def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> _Done:
+        return _Done(self._svi._complete(started, args, kwargs))
+
+    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
+        return True  # ``start`` stops short of the update.

@@ -1,0 +1,218 @@
+"""One eager step of SVI: evaluate, check, update."""
+
+import contextlib
+import numbers
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl.compiler.reach import Opaque
+from ppl.infer import step_diagnosis, svi_checkpoint
+from ppl.infer.capture import Capture, watch_declarations
+from ppl.infer.elbo import ELBO
+from ppl.infer.step_diagnosis import is_finite, listing
+from ppl.optim import PyroOptim
+from ppl.optim.interrupts import DeferInterrupt
+from ppl.util import user_stacklevel
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Evaluation(NamedTuple):
+    """A loss, the leaves that have a gradient, and those gradients."""
+
+    loss: Tensor
+    params: list[Tensor]
+    grads: list[Tensor]
+    capture: Capture
+    rng_state: Tensor | None  # From before the draws; None if the autograd graph was kept instead.
+
+    def is_finite(self) -> bool:
+        return is_finite(self.loss) and all(map(is_finite, self.grads))
+
+
+class Stepper(Opaque):
+    """The parts of a step, which ``SVI`` and its compiled form each put together."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        optim: PyroOptim,
+        loss: ELBO | Callable[..., Any],
+        loss_and_grads: Callable[..., Any] | None,
+    ) -> None:
+        self.model = model
+        self.guide = guide
+        self.optim = optim
+        self._elbo = loss if isinstance(loss, ELBO) else None
+        self.loss: Callable[..., Any] = loss.loss if isinstance(loss, ELBO) else loss
+        self._differentiable_loss = loss.differentiable_loss if isinstance(loss, ELBO) else loss
+        self.loss_and_grads: Callable[..., Any] = loss_and_grads or (
+            loss.loss_and_grads if isinstance(loss, ELBO) else _Backward(loss)
+        )
+        #: The number of steps taken, including any whose update was skipped.
+        self.step_count = 0
+        self._skipped = 0
+        self._has_run = False
+        # Learnt at the first step: the leaves that get gradients but are not ours to update,
+        # and whether a torch optimizer waits for those gradients.
+        self._outside_leaves: list[weakref.ref[Tensor]] | None = None
+        self._feeds_other_optimizer = False
+
+    def _fit(self) -> svi_checkpoint.Fit:
+        return svi_checkpoint.Fit(self.model, self.guide, self.optim)
+
+    def _objective(self) -> Callable[..., Any]:
+        return self.loss_and_grads if self._has_custom_backward() else self._differentiable_loss
+
+    def _has_custom_backward(self) -> bool:
+        """Whether the user's own code, rather than the differentiable loss, gives the gradients."""
+        method: Any = self.loss_and_grads
+        if getattr(method, "__func__", None) is ELBO.loss_and_grads:
+            return method.__self__ is not self._elbo
+        return not isinstance(method, _Backward)
+
+    def _gradients(self, args: Args, kwargs: Kwargs, recorded: bool = False) -> Evaluation:
+        """Changes no Python state, and leaves no ``grad`` on a parameter, whatever is raised."""
+        capture, compute = Capture(clear_grads=True), self._objective()
+        rng_state = None if recorded else torch.get_rng_state()
+        try:
+            with torch.enable_grad():
+                loss = as_tensor(capture(compute)(self.model, self.guide, *args, **kwargs))
+            leaves = list(capture.names)
+            if compute is self.loss_and_grads or not loss.requires_grad:
+                grads = [leaf.grad for leaf in leaves]
+            elif recorded:
+                grads = (
+                    [*torch.autograd.grad(loss, leaves, None, True, allow_unused=True)]
+                    if leaves
+                    else []
+                )
+            else:  # Unlike autograd.grad, this also serves tensors that the user trains.
+                loss.backward(retain_graph=None if self._elbo is None else self._elbo.retain_graph)
+                grads = [leaf.grad for leaf in leaves]
+        finally:
+            for leaf in capture.names:
+                leaf.grad = None
+        params = [leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None]
+        return Evaluation(loss, params, [g for g in grads if g is not None], capture, rng_state)
+
+    def _evaluate(self, args: Args, kwargs: Kwargs) -> Evaluation:
+        """Like :meth:`_gradients`, but at first also looks for tensors that a step leaves out."""
+        if self._outside_leaves is not None:
+            return self._gradients(args, kwargs)
+        with watch_declarations() as declared:
+            evaluation = self._gradients(args, kwargs)
+        capture = evaluation.capture
+        leaves = step_diagnosis.outside_leaves(evaluation.loss, capture.sites, capture.names)
+        self._feeds_other_optimizer, forgotten = step_diagnosis.survey_leaves(leaves, declared)
+        self._outside_leaves = [weakref.ref(leaf) for leaf in leaves]
+        if forgotten:
+            warnings.warn(
+                f"The loss depends on trainable tensors that no optimizer holds, so they will not "
+                f"be trained: {listing(forgotten)}. Register a network with ppl.module(name, net) "
+                "inside the model or guide, declare a tensor with ppl.param, or freeze it with "
+                ".requires_grad_(False).",
+                stacklevel=user_stacklevel(),
+            )
+        return evaluation
+
+    def _complete(self, evaluation: Evaluation, args: Args, kwargs: Kwargs) -> Tensor:
+        """Applies the update, or warns if it is not finite; counts the step and gives its loss."""
+        healthy = evaluation.is_finite()
+        with DeferInterrupt():
+            if healthy:
+                self._update(evaluation.params, evaluation.grads, args, kwargs)
+            self._count(1)
+        if not healthy:
+            self._report_skip(evaluation, args, kwargs)
+        return evaluation.loss.detach()
+
+    def _count(self, steps: int) -> None:
+        self.step_count += steps
+        self._has_run = True
+
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], args: Args, kwargs: Kwargs
+    ) -> None:
+        if type(self.optim).__call__ is PyroOptim.__call__ and not self.optim._needs_closure:
+            self.optim.update(params, grads)
+            return
+
+        def closure() -> Tensor:
+            again = self._gradients(args, kwargs)
+            for param, grad in zip(again.params, again.grads, strict=True):
+                param.grad = grad
+            return again.loss.detach()
+
+        try:  # Pyro's protocol, which subclasses override.
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            self.optim(params, *([closure] if self.optim._needs_closure else []))
+        finally:
+            for param in params:
+                param.grad = None
+
+    def _report_skip(self, evaluation: Evaluation, args: Args, kwargs: Kwargs) -> None:
+        loss, params, grads, capture, rng_state = evaluation
+        bad = [param for param, grad in zip(params, grads, strict=True) if not is_finite(grad)]
+        self._skipped += 1
+        for ref in self._outside_leaves or ():  # The user's own optimizer must skip as well.
+            if (leaf := ref()) is not None and leaf.grad is not None and not is_finite(leaf.grad):
+                leaf.grad = None
+        # Python shows a text once, so the count appears only in powers of ten.
+        tally = 10 ** (len(str(self._skipped)) - 1)
+        report = ["SVI skipped an update." if tally == 1 else f"SVI has skipped {tally}+ updates."]
+        if not is_finite(loss):
+            report += [f"The loss is {loss.tolist()}.", step_diagnosis.blame_density(capture.sites)]
+        if bad:
+            names = listing(repr(capture.names[param]) for param in bad)
+            report.append(f"The gradient is not finite for parameter {names}.")
+        if is_finite(loss) and rng_state is None:
+            with contextlib.suppress(RuntimeError):  # A custom backward has freed the graph.
+                report.append(step_diagnosis.blame_gradient(capture.sites, bad))
+        elif is_finite(loss) and rng_state is not None:
+            report.append(self._retrace_gradient(bad, rng_state, args, kwargs))
+        warnings.warn(" ".join(filter(None, report)), RuntimeWarning, stacklevel=user_stacklevel())
+
+    def _retrace_gradient(
+        self, bad: list[Tensor], rng_state: Tensor, args: Args, kwargs: Kwargs
+    ) -> str:
+        """Repeats the step's draws, because its backward pass has freed the graph."""
+        with contextlib.suppress(Exception), self._fit().preserved(), torch.enable_grad():
+            torch.set_rng_state(rng_state)
+            with Capture() as capture:
+                self._differentiable_loss(self.model, self.guide, *args, **kwargs)
+            return step_diagnosis.blame_gradient(capture.sites, bad)
+        return ""  # The program cannot be run twice, and the report does without the site.
+
+
+class _Backward:
+    """The ``loss_and_grads`` of a loss that is a plain function."""
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        self.loss = loss
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loss = self.loss(*args, **kwargs)
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward()
+        return loss
+
+
+def as_tensor(loss: object) -> Tensor:
+    """A loss as a scalar or, for the tuple that a ``loss_and_grads`` may return, a vector."""
+    if isinstance(loss, tuple):
+        return torch.stack([as_tensor(part).detach().cpu().double() for part in loss])
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss.reshape(()) if loss.dim() else loss
+    if isinstance(loss, numbers.Real):
+        return torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+    found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+    raise ValueError(f"The loss must be one number, but got {found}. Return its sum or mean.")
