@@ -1,5 +1,7 @@
 """Baselines: guesses of a site's cost, subtracted to calm its score-function gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -65,7 +67,8 @@ def _decaying_average(site: Message, cost: Tensor, beta: float) -> Tensor:
             cost = cost.mean(frame.dim, keepdim=True)
     # It is kept in the store so that checkpoints have it. No optimizer sees it.
     key = f"__baseline_avg_downstream_cost_{site['name']}"
-    average = get_param_store().setdefault(key, lambda: torch.zeros_like(cost)).unconstrained()
+    stored: Any = get_param_store().setdefault(key, lambda: torch.zeros_like(cost))
+    average = stored.unconstrained()
     with torch.no_grad():
         if average.shape == cost.shape:
             before = average.clone()

@@ -71,7 +71,7 @@ def split_mask(site: Message) -> tuple[td.Distribution, Mask]:
     """Returns the distribution without ``.mask()``, and all masks on the site as one."""
     fn, mask = site["fn"], True if site["mask"] is None else site["mask"]
     while isinstance(fn, MaskedDistribution):
-        fn, mask = fn.base_dist, fn._mask & mask
+        mask, fn = fn._mask & mask, fn.base_dist
     return fn, mask
 
 

@@ -60,7 +60,9 @@ class TraceEnum_ELBO(ELBO):
         if not torch.is_grad_enabled():
             return total
 
-        scores = [(node, term.score) for node, term in terms if not _is_exhaustive(node)]
+        scores: list[tuple[Node, object]] = [
+            (x, t.score) for x, t in terms if not _is_exhaustive(x)
+        ]
         scores += [
             (node, score_parts(node.site).score_function)
             for node in graph.model

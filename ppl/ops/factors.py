@@ -63,7 +63,7 @@ def plate_entries(factors: Iterable[Factor]) -> int:
     return max(math.prod(f.table.shape[len(f.variables) :]) for f in factors)
 
 
-def logsumexp(table: Tensor, dims: Sequence[int]) -> Tensor:
+def logsumexp(table: Tensor, dims: list[int]) -> Tensor:
     """Like torch's, but a slice of only -inf has gradient 0 instead of NaN."""
     limits = torch.finfo(table.dtype)
     peak = table.detach().amax(dims, keepdim=True)

@@ -87,6 +87,8 @@ class ProvenanceTracker(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if name in ("__get__", "dim", "size") and not isinstance(result, Tensor):
+            return result  # Most calls only read a shape or a dtype.
         inputs, sources = [], 0
         for leaf in _leaves(_value_inputs(name, args, kwargs)):
             if isinstance(leaf, Tensor):

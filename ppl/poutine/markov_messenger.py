@@ -1,7 +1,7 @@
 """Declaring that each step of a program depends only on the last few steps."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import HANDLER_STACK, Message
@@ -16,12 +16,14 @@ class MarkovStep(Messenger):
     also has the later steps that are kept, and so may be seen together with this one.
     """
 
+    window: tuple[Hashable, ...]
+
     def __init__(self, owner: "MarkovMessenger", previous: "MarkovStep | None") -> None:
         self.owner = owner
         self.position: int = previous.position + 1 if previous else 0
         key = (owner, self.position) if owner.keep else object()
-        window: tuple[Hashable, ...] = (*previous.window, key) if previous else (key,)
-        self.window = window[-owner.history - 1 :]
+        earlier = previous.window if previous else ()
+        self.window = (*earlier, key)[-owner.history - 1 :]
         ahead = range(1, owner.history + 1) if owner.keep else ()
         self.reach = self.window + tuple((owner, self.position + gap) for gap in ahead)
 
@@ -103,5 +105,7 @@ def markov(
     context = MarkovMessenger(history, keep, dim, name)
     if fn is None:
         return context
-    is_loop = not callable(fn) or (isinstance(fn, Messenger) and isinstance(fn, Iterable))
-    return context.generator(fn) if is_loop else context(fn)
+    # A plate is callable too, and so is a module that holds a sequence of layers.
+    if isinstance(fn, Iterable) and (isinstance(fn, Messenger) or not callable(fn)):
+        return context.generator(fn)
+    return context(cast(Callable[..., Any], fn))
