@@ -134,14 +134,12 @@ def test_kl_schedule_sees_each_step():
     assert [svi.step() for _ in range(3)] == pytest.approx(expected)
 
 
-def test_recorded_gradients_equal_eager_ones(monkeypatch):
-    monkeypatch.setattr("ppl.infer.svi.is_recording", lambda: True)
-
+def test_recorded_gradients_equal_eager_ones():
     def model():
         ppl.param("unused", ONE)
         level_model()
 
-    _, params, grads, *_ = sgd(model)._gradients((), {})
+    _, params, grads, *_ = sgd(model)._gradients((), {}, recorded=True)
     assert [ppl.get_param_store().param_name(param) for param in params] == ["level"]
     assert grads == [-1.0]
 
