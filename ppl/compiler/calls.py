@@ -43,7 +43,7 @@ class TorchCall:
 
     def __call__(self, addresses: Sequence[int]) -> bool:
         """Runs the operator, and says whether it behaved as it did when it was recorded."""
-        args, kwargs, tensors = self._bind(tuple(addresses[: len(self.views)]))
+        args, kwargs, tensors = self._bind(tuple(addresses))
         targets = tensors[self._arguments :]
         try:
             if self.op in _WITH_OUT:

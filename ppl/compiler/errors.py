@@ -13,3 +13,11 @@ def user_line() -> str:
     """The file and line of the innermost running code that is not a library's."""
     frame = sys._getframe(user_stacklevel() - 1)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def changing_read(line: str) -> CompileError:
+    """The refusal of code that turns a parameter or a draw into a Python number."""
+    return CompileError(
+        f"Python reads a number that changes from step to step (at {line}); keep it a tensor, "
+        "without .item(), float(), .tolist(), .numpy() or torch.tensor([...])"
+    )

@@ -44,7 +44,7 @@ class Node:
         self.domain = shape if domain is None else domain
         for arg in args:
             varies |= arg.node.varies
-        self.varies = varies
+        self.varies: int = varies
 
     def view(self, shape: Shape | None = None) -> "Value":
         """The whole node, in its own shape or another of the same size."""

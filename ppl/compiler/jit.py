@@ -1,6 +1,7 @@
 """Compiles a function of tensors."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -35,7 +36,7 @@ class JitFunction(Generic[_P, _R]):
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
 
     @property
     def report(self) -> Report:

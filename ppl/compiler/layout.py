@@ -98,7 +98,7 @@ def row_axis(shape: Shape) -> int:
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
     """The shape that all of ``shapes`` expand to."""
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             if shape[axis] != 1:

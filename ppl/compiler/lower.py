@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.arithmetic import NATIVE_DTYPES
-from ppl.compiler.errors import CompileError
+from ppl.compiler.errors import CompileError, changing_read
 from ppl.compiler.graph import (
     RANDOM,
     STATE,
@@ -172,7 +172,11 @@ class _Lowering:
 
     def _by_rule(self, entry: Entry, targets: list[Ref]) -> list[Value] | None:
         assert entry.op is not None
-        if targets and all(0 in ref.layout.shape for ref in targets) and not entry.line:
+        if (
+            targets
+            and all(0 in ref.layout.shape for ref in targets)
+            and not entry.has_dynamic_shape
+        ):
             return [constant(0, ref.dtype) for ref in targets]
         rule = find_rule(entry.op)
         used = collect([entry.args, entry.kwargs, targets], Ref)
@@ -216,15 +220,14 @@ class _Lowering:
             args.append(self.random_bits(()))
         results: list[Value] = []
         call = Node("call", torch.uint8, (), args, (entry, results))
-        if torch.Tag.dynamic_output_shape in entry.op.tags and call.varies and entry.line:
-            if entry.op.overloadpacket is not torch.ops.aten.index:
-                raise CompileError(
-                    f"the shape that {entry.op} gives depends on parameters or random draws "
-                    f"(at {entry.line}); use torch.where or a mask to keep shapes fixed"
-                )
+        if entry.has_dynamic_shape and call.varies:
+            raise CompileError(
+                f"the shape that {entry.op} gives depends on parameters or random draws "
+                f"(at {entry.line}); use torch.where or a mask to keep shapes fixed"
+            )
         if call.varies & RANDOM:
             self.lowered.random_reads.add(position)
-        if not targets or torch.Tag.dynamic_output_shape in entry.op.tags:
+        if not targets or entry.has_dynamic_shape:
             keep(call)
         for ref in targets:
             shape, strides, _ = ref.layout
@@ -238,10 +241,7 @@ class _Lowering:
     def _guard(self, position: int, line: str, value: Value, seen: Tensor) -> None:
         """Requires ``value`` to stay what Python saw."""
         if value.dtype not in NATIVE_DTYPES or (value.node.varies and value.dtype != torch.bool):
-            raise CompileError(
-                f"Python reads a number that changes from step to step (at {line}); keep it a "
-                "tensor, without .item(), float(), .tolist(), .numpy() or torch.tensor([...])"
-            )
+            raise changing_read(line)
         if value.node.varies & RANDOM:
             self.lowered.random_reads.add(position)
         if not value.size:

@@ -1,7 +1,7 @@
-"""The primitives that are not elementwise: reduce, scan, gather and scatter."""
+"""The primitives that are not elementwise: reduce, scan, gather, scatter and serial."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -96,6 +96,12 @@ def scatter(
     start = base.dense().node
     node = shared("scatter", base.dtype, start.shape, [*args, start.view()], where, args[0].shape)
     return node.view(base.shape)
+
+
+def serial(name: str, size: int, operands: Sequence[Value], *options: Hashable) -> Value:
+    """Runs one of the algorithms of ``native.serial``, which fills ``size`` elements."""
+    args = [operand.dense() for operand in operands]
+    return shared("serial", args[0].dtype, (size,), args, (name, *options), ()).view()
 
 
 def add_sparse(dense: Value, sparse: Value) -> Value | None:

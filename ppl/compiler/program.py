@@ -28,7 +28,7 @@ class _Task(NamedTuple):
 
 def _words(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
     array = (ctypes.c_int64 * len(values))()
-    array[:] = values
+    array[:] = list(values)
     return array
 
 
@@ -79,7 +79,7 @@ class Program:
         shadow = self._shadows.get(source)
         if shadow is not None:
             flip = shadow.data_ptr() - address
-            self._slots[slot + 2 : slot + 6] = flip, address + flip, 0, -flip
+            self._slots[slot + 2 : slot + 6] = [flip, address + flip, 0, -flip]
 
     def run(self, steps: int) -> int:
         """Runs up to ``steps`` steps, stopping at a rejected one; gives the number committed."""
@@ -88,7 +88,7 @@ class Program:
         try:
             while request := advance(self._plan_address):
                 call, table = self._calls[request]
-                if not call(table):
+                if not call(table[: len(call.views)]):
                     plan[Plan.FAILED] = 1
         except BaseException:
             self._driver.abandon(self._plan_address)

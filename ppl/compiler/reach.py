@@ -165,7 +165,7 @@ class Snapshot:
             if isinstance(holder, types.CellType):
                 holder.cell_contents = contents
             elif isinstance(holder, tuple):
-                setattr(*holder, contents)
+                setattr(holder[0], holder[1], contents)
             elif isinstance(holder, np.ndarray):
                 holder[...] = contents
             elif not _same(gc.get_referents(holder), gc.get_referents(contents)):
@@ -338,14 +338,13 @@ class Snapshot:
             if not slot.startswith("__") and hasattr(item, slot):
                 self._saved.append(((item, slot), getattr(item, slot)))
         # An object that shows nothing of itself is known by its identity.
-        is_transparent = (
-            kind in (types.CellType, types.MethodType, partial) or attributes is not None
-        )
-        return (
-            kind.__name__
-            if is_transparent or kind.__module__ != "builtins" and children
-            else self._identify(item)
-        )
+        if (
+            attributes is not None
+            or kind in (types.CellType, types.MethodType)
+            or hasattr(kind, "__slots__")
+        ):
+            return kind.__name__
+        return self._identify(item)
 
     def _find_regions(self) -> list[Region]:
         """One region for each storage, just wide enough for the tensors that view it."""

@@ -155,7 +155,7 @@ class Recorder(DispatchMode):
             return result  # A view that its schema does not declare.
         entry.result = substitute(result, Tensor, lambda tensor: self._ref(tensor, made=True))
         entry.written = [self._ref(tensor) for tensor in written]
-        if not results or torch.Tag.dynamic_output_shape in op.tags:
+        if not results or entry.has_dynamic_shape:
             entry.line = user_line()
         self._append(entry)
         if is_random:

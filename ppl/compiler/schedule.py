@@ -15,7 +15,7 @@ _WORTH_SINKING = 64
 _MANY_ROWS = 1024
 
 # Each of these is a kernel by itself.
-SOLO = frozenset({"scatter", "scan", "shuffle", "call", "result"})
+SOLO = frozenset({"scatter", "scan", "serial", "call", "result"})
 
 
 @dataclass(eq=False)
@@ -108,7 +108,8 @@ def schedule(nodes: Sequence[Node]) -> list[Kernel]:
     kernels: list[Kernel] = []
     while ready:
         domain = _next_domain(ready, kernels[-1].rows if kernels else 0)
-        queue, members, later = ready[domain], [], []
+        queue, later = ready[domain], []
+        members: list[Node] = []
         inside: set[Node] = set()
         while queue and len(members) < (1 if domain is None else _MAX_KERNEL_NODES):
             node = nodes[heapq.heappop(queue)]

@@ -36,6 +36,12 @@ class Entry:
     written: list[Ref]
     line: str = field(default="", compare=False)
 
+    @property
+    def has_dynamic_shape(self) -> bool:
+        """Whether the result's shape depends on values. A recording has no masks as indices."""
+        tags = () if self.op is None or self.op is torch.ops.aten.index.Tensor else self.op.tags
+        return torch.Tag.dynamic_output_shape in tags
+
 
 @dataclass(slots=True)
 class Storage:

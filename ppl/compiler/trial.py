@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ppl.compiler.arguments import Arguments
-from ppl.compiler.errors import CompileError
+from ppl.compiler.errors import CompileError, changing_read
 from ppl.compiler.reach import Snapshot
 from ppl.compiler.record import Recorder
 from ppl.compiler.tape import Tape
@@ -101,6 +101,9 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
             "tensor that is updated in place, or pass it as an argument"
         )
     if divergence:
+        for entry in recorders[-1].tape.entries[divergence[0] :][:1]:
+            if entry.op is None and entry.args[0].dtype != torch.bool:
+                raise changing_read(entry.line)
         raise CompileError(
             f"two calls ran different operators or used different numbers{line}; use torch.where "
             "instead of a Python branch, and keep changing numbers in tensors"

@@ -1,5 +1,6 @@
 """Each rule gives what torch's operator gives, forward and backward, with no call into torch."""
 
+import itertools
 import math
 
 import pytest
@@ -72,6 +73,20 @@ DIFFERENTIABLE = {
     "pad": lambda x, y: [F.pad(x, (2, -1, 0, 1), value=3.0), x.roll(4), x.unbind(1)[2]],
     "triangles": lambda x, y: [x.tril(1), x.triu(), x.diag_embed(1), x.diag(-1), x.diagonal(2)],
     "products": lambda x, y: [x @ y.T, x[None] @ y.T[None], F.linear(x, y, x[:, 0]), x[0] @ y[0]],
+    "triangular": lambda x, y: [
+        torch.linalg.cholesky(x @ x.T),
+        torch.linalg.cholesky(torch.stack([x @ x.T, y @ y.T]), upper=True),
+        *(
+            torch.linalg.solve_triangular(
+                x[:, :3],
+                y if left else y.T.expand(2, 5, 3),
+                upper=upper,
+                left=left,
+                unitriangular=unit,
+            )
+            for upper, left, unit in itertools.product([False, True], repeat=3)
+        ),
+    ],
     "assign": assign,
     "mixed dtypes": lambda x, y: [x.float() * y[0, 0], x.float() + y, x * INDEX[0], x * (y > 0)],
 }
@@ -163,7 +178,10 @@ def test_density_and_divergence(name):
             td.kl_divergence(family(a, b), family(a + 0 * b, b)),
         ]
     )
-    torch.testing.assert_close(jit(function, strict=True)(*inputs), function(*inputs))
+    compiled = jit(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert compiled.report.compiled
+    assert set(compiled.report.torch_operators) <= {"aten.nonzero.default"}  # On counts alone.
 
 
 @pytest.mark.parametrize(

@@ -327,7 +327,12 @@ class Function:
         else:
             name = f"load.{kind}.p0" if pointer.startswith("ptr") else f"gather.{kind}.v{width}p0"
             lanes = self.constant(True, BOOL, width) if mask is None else mask
-            args = [pointer, f"i32 {stored.itemsize}", lanes, self.constant(0, stored, width)]
+            args: list[Reg | str] = [
+                pointer,
+                f"i32 {stored.itemsize}",
+                lanes,
+                self.constant(0, stored, width),
+            ]
             value = self.call(f"llvm.masked.{name}", args, stored, width)
         return value.ne(0) if dtype == BOOL else value
 

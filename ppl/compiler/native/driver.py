@@ -82,7 +82,7 @@ def _finish(plan: Reg) -> None:
     function = plan.function
     is_odd = (function.load(plan, Plan.DONE) & 1).ne(0)
     with function.when(is_odd & function.load(plan, Plan.RESUME).ne(0)):
-        copies = (function.load(plan, word) for word in (Plan.COPIES, Plan.END))
+        copies = function.load(plan, Plan.COPIES), function.load(plan, Plan.END)
         with _records(*copies, 2) as (slot, size):
             home = function.load(slot)
             function.call("memmove", [home, home + function.load(slot, 2), size], I64, 1)

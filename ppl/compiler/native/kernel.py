@@ -16,6 +16,7 @@ from ppl.compiler.memory import MAX_LANES
 from ppl.compiler.native import samplers, special  # noqa: F401 (registers routines)
 from ppl.compiler.native.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
 from ppl.compiler.native.engine import vector_bytes
+from ppl.compiler.native.serial import ALGORITHMS
 from ppl.compiler.schedule import Kernel
 from ppl.compiler.tiling import Stage, folds_rows
 
@@ -103,9 +104,9 @@ class _Writer:
 
     def write(self) -> Reg:
         first = self.kernel.nodes[0]
-        if first.op == "shuffle":
-            out, partners = self._base(first), self._base(first.args[0].node)
-            samplers.shuffle(self.function, out, partners, first.domain[0], first.attr)
+        if first.op == "serial":
+            name, *sizes = first.attr
+            ALGORITHMS[name](self._base(first), *(self._base(a.node) for a in first.args), *sizes)
             return self.function.constant(0)
         if any(node.op == "guard" for node in self.kernel.nodes):
             self.carried.append(self.failed)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from ppl.compiler.native.builder import F32, F64, Function, Reg, Var, routine
+from ppl.compiler.native.builder import F32, F64, Reg, Var, routine
 from ppl.compiler.native.elementary import patched, per_lane, polynomial
 
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 # A rejection sampler needs this many tries only if its parameters are NaN.
 _MAX_TRIES = 200
 _MAX_TERMS = 20_000
@@ -17,7 +17,7 @@ _MAX_TERMS = 20_000
 @routine
 def random_bits(key: Reg, counter: Reg) -> Reg:
     """Word ``counter`` of the SplitMix64 stream that starts at ``key``."""
-    z = key + (counter + 1) * _GOLDEN
+    z = key + (counter + 1) * GOLDEN
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     return z ^ (z >> 31)
@@ -219,29 +219,3 @@ def _binomial_scalar(count: Reg, chance: Reg, seed: Reg) -> Reg:
 @routine
 def binomial(count: Reg, chance: Reg, seed: Reg) -> Reg:
     return per_lane(_binomial_scalar, count, chance, seed)
-
-
-def shuffle(function: Function, out: Reg, partners: Reg, count: int, slots: int) -> None:
-    """The first ``count`` steps of a Fisher-Yates shuffle of the natural numbers.
-
-    The positions that have been swapped are kept in a hash table that follows the result.
-    """
-    keys, values = out + 8 * count, out + 8 * (count + slots)
-    with function.count(0, slots, step=8) as slot:
-        function.store(function.constant(-1, width=8), keys, slot)
-
-    def look_up(position: Reg) -> tuple[Reg, Reg]:
-        probe = Var((position * _GOLDEN) >> 32)
-        with function.repeat(probe) as again:
-            slot = probe.value & (slots - 1)
-            key = function.load(keys, slot)
-            probe.value, again.value = slot + 1, key.ne(position) & key.ne(-1)
-        return slot, key.eq(position).where(function.load(values, slot), position)
-
-    with function.count(0, count) as step:
-        partner = function.load(partners, step)
-        displaced = look_up(step)[1]
-        slot, chosen = look_up(partner)
-        function.store(chosen, out, step)
-        function.store(partner, keys, slot)
-        function.store(displaced, values, slot)

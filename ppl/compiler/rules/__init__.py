@@ -5,7 +5,7 @@ from ppl.compiler.rules import (  # noqa: F401 (importing a module registers its
     creation,
     elementwise,
     indexing,
-    products,
+    linear_algebra,
     random,
     reductions,
 )

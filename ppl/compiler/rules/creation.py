@@ -55,21 +55,21 @@ def linspace(start: Number, end: Number, steps: int, **options: Any) -> Any:
     return (positions < max(steps // 2, 1)).where(start + positions * step, from_end)
 
 
-def _above_diagonal(shape: tuple[int, ...]) -> Value:
+def above_diagonal(shape: tuple[int, ...]) -> Value:
     """Column minus row."""
     return Value(iota(()).node, shape[-2:], (-1, 1))
 
 
 @lowers(aten.eye)
 def eye(*sizes: int, **options: Any) -> Value:
-    return _above_diagonal(result().layout.shape).eq(0)
+    return above_diagonal(result().layout.shape).eq(0)
 
 
 @lowers(aten.tril)
 def tril(x: Value, diagonal: int = 0) -> Value:
-    return (_above_diagonal(x.shape) <= diagonal).where(x, 0)
+    return (above_diagonal(x.shape) <= diagonal).where(x, 0)
 
 
 @lowers(aten.triu)
 def triu(x: Value, diagonal: int = 0) -> Value:
-    return (_above_diagonal(x.shape) >= diagonal).where(x, 0)
+    return (above_diagonal(x.shape) >= diagonal).where(x, 0)

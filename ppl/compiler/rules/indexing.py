@@ -17,9 +17,9 @@ Indices = Sequence[Value | None]
 def _checked(index: Value, size: int, wrap: bool) -> Value:
     """An index that is safe to use. The step is rejected if it had to be changed."""
     index = index.cast(torch.int64)
-    if index.node.op == "iota" and index.size and min(index.offset, *index.strides, 0) >= 0:
-        if index.offset + Layout(index.shape, index.strides, 0).extent <= size:
-            return index
+    is_rising_range = index.node.op == "iota" and min(index.offset, *index.strides, 0) >= 0
+    if is_rising_range and index.offset + _layout(index).extent <= size:
+        return index
     if wrap:
         index = (index < 0).where(index + size, index)
     inside = (index >= 0) & (index < size)

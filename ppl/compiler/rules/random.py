@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, elementwise, iota, require, shared
+from ppl.compiler.graph import Value, elementwise, iota, require
 from ppl.compiler.layout import Shape
-from ppl.compiler.primitives import reduce, scan
+from ppl.compiler.primitives import reduce, scan, serial
 from ppl.compiler.rules.table import CONTEXT, as_value, aten, lowers, pointwise, result
 from ppl.ops.sampling import SAMPLE_INDICES
 
@@ -158,12 +158,9 @@ def sample_indices(size: int, count: int) -> Value:
     fixed = iota((count,))
     partners = fixed + (_uniform() * (size - fixed).cast(torch.float64)).cast(torch.int64)
     partners = partners.min(size - 1)
-    if count == 1:
-        return partners
     # The rest of the node is a hash table of the positions swapped so far.
     slots = 1 << (4 * count).bit_length()
-    node = shared("shuffle", torch.int64, (count + 2 * slots,), [partners.dense()], slots, (count,))
-    return Value(node, (count,), (1,))
+    return serial("shuffle", count + 2 * slots, [partners], count, slots).slice(0, 0, count)
 
 
 @lowers(aten.randperm)

@@ -94,7 +94,7 @@ def promote(*operands: Value | Number) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     dtype = values[0].dtype
     if not dtype.is_floating_point or any(value.dtype != dtype for value in values):
-        stand_ins = [
+        stand_ins: list[Any] = [
             torch.empty((0,) * x.ndim, dtype=x.dtype, device="cpu") if isinstance(x, Value) else x
             for x in operands
         ]
