@@ -221,6 +221,12 @@ class Dirichlet(td.Dirichlet, TorchDistribution):
     def __init__(self, concentration: Tensor, validate_args: bool | None = None) -> None:
         super().__init__(_as_vector(self, "concentration", concentration), validate_args)
 
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        if torch.is_grad_enabled():
+            return super().rsample(sample_shape)
+        # Torch's autograd function around this sampler cannot run under vmap.
+        return torch._sample_dirichlet(self.concentration.expand(self.shape(sample_shape)))
+
     def log_prob(self, value: Tensor) -> Tensor:
         is_exact = getattr(value, "dtype", None) == torch.float64
         density = densities.dirichlet if is_exact else densities.rounded_dirichlet

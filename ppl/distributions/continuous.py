@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions.utils import lazy_property
 
 from ppl.distributions import constraints, densities
+from ppl.distributions.categorical import Dirichlet
 from ppl.distributions.family import BinaryFamily, Real, ScalarFamily, as_parameter
 from ppl.distributions.numerics import widen
 from ppl.distributions.torch_distribution import SCALAR, Shape
@@ -115,7 +116,7 @@ class Beta(td.Beta, ScalarFamily):
         pair = self._prepare(
             validate_args, concentration1=concentration1, concentration0=concentration0
         )
-        self._dirichlet = td.Dirichlet(torch.stack(pair, -1), validate_args=False)
+        self._dirichlet = Dirichlet(torch.stack(pair, -1), validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._score_wide(densities.beta, value, *self._dirichlet.concentration.unbind(-1))
@@ -210,10 +211,8 @@ class ContinuousBernoulli(BinaryFamily, td.ContinuousBernoulli, ScalarFamily):
         return new
 
     def _wide_logits(self) -> Tensor:
-        if self._is_logits:
-            return widen(self._param)
-        log_p, log_q = self._wide_log_chances()
-        return (log_p - log_q).nan_to_num(math.nan, posinf=700.0, neginf=-700.0)
+        logits = widen(self._param) if self._is_logits else torch.sub(*self._wide_log_chances())
+        return logits.nan_to_num(math.nan, posinf=700.0, neginf=-700.0)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._checked(value, self._param.dtype)

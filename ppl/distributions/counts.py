@@ -3,7 +3,7 @@
 import torch
 import torch.distributions as td
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, hardtanh, threshold
 
 from ppl.distributions import constraints, densities
 from ppl.distributions.continuous import Beta, Gamma
@@ -31,13 +31,17 @@ class Bernoulli(BinaryFamily, td.Bernoulli, ScalarFamily):
         value = self._checked(value, chance.dtype)
         if not self._is_logits:
             log_p, log_q = log_chances(chance, is_logits=False)
-            return weigh(value, log_p) + weigh(1 - value, log_q)
+            return value * log_p + (1 - value) * log_q
         if value.dtype != chance.dtype:
             dtype = torch.promote_types(value.dtype, chance.dtype)
             chance, value = chance.to(dtype), value.to(dtype)
         if value.shape != chance.shape:
             chance, value = torch.broadcast_tensors(chance, value)
-        return -binary_cross_entropy_with_logits(chance, value, reduction="none")
+        # An infinite logit would give NaN. It stands in as the largest float, and back again.
+        largest = torch.finfo(chance.dtype).max
+        chance = hardtanh(chance, -largest, largest)
+        cost = binary_cross_entropy_with_logits(chance, value, reduction="none")
+        return threshold(-cost, -largest, -torch.inf)
 
 
 class Binomial(BinaryFamily, td.Binomial, ScalarFamily):
@@ -95,7 +99,7 @@ class Geometric(BinaryFamily, td.Geometric, ScalarFamily):
     ) -> None:
         self._prepare_chance(validate_args, probs, logits)
         if self._validate_args and probs is not None:
-            check_parameter(self, "probs", self._param, constraints.positive)
+            check_parameter(self, "probs", self.probs, constraints.positive)
 
     def log_prob(self, value: Tensor) -> Tensor:
         def density(count: Tensor, chance: Tensor) -> Tensor:

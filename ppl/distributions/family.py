@@ -1,12 +1,13 @@
 """Bases for distributions of scalars whose parameters broadcast against each other."""
 
+import math
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ppl.distributions.numerics import log_complement, log_probability, widen
+from ppl.distributions.numerics import widen
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
 from ppl.distributions.validation import check_parameter
@@ -62,6 +63,16 @@ class ScalarFamily(TorchDistribution):
             batch_shape, _instance, _parameter_names=self._parameter_names, **parts
         )
 
+    def _gated(self, mask: Tensor) -> Self:
+        """This distribution, with no gradient to its parameters where ``mask`` is false."""
+        if self._validate_args or not self._has_own_constructor():
+            return self  # Valid parameters give finite gradients, which the mask turns to 0.
+        parameters: dict[str, Any] = {name: getattr(self, name) for name in self._parameter_names}
+        for name, value in parameters.items():
+            if value.requires_grad:
+                parameters[name] = torch.where(mask, value, value.detach())
+        return type(self)(**parameters, validate_args=False).has_rsample_(self.has_rsample)
+
     def _uniform_noise(self, sample_shape: Shape, like: Tensor) -> Tensor:
         """Draws from the open unit interval."""
         noise = torch.rand(self.shape(sample_shape), dtype=like.dtype, device=like.device)
@@ -93,10 +104,16 @@ def require_one(owner: object, **choices: object) -> str:
 
 
 def log_chances(parameter: Tensor, is_logits: bool) -> tuple[Tensor, Tensor]:
-    """Returns the logs of a probability and of its complement."""
+    """Returns the logs of a probability and of its complement.
+
+    A sigmoid rounds to 1 from a logit of 17 on, and a fit must be able to go on from there. So
+    given a probability of 0 or 1, the other outcome gets the smallest float, and no gradient.
+    """
     if is_logits:
         return logsigmoid(parameter), logsigmoid(-parameter)
-    return log_probability(parameter), log_complement(parameter)
+    tiny, certain = torch.finfo(parameter.dtype).tiny, parameter == 1
+    log_complement = torch.where(certain, 0.0, -parameter).log1p()
+    return parameter.clamp(min=tiny).log(), torch.where(certain, math.log(tiny), log_complement)
 
 
 class BinaryFamily(ScalarFamily):
@@ -111,7 +128,11 @@ class BinaryFamily(ScalarFamily):
     ) -> None:
         name = require_one(self, probs=probs, logits=logits)
         given = {**others, name: logits if probs is None else probs}
-        self.__dict__.update(zip(given, self._prepare(validate_args, **given), strict=True))
+        prepared = self._prepare(validate_args, **given)
+        if isinstance(probs, int | float) and probs in (0, 1):  # A plain number was not rounded.
+            self._prepare_chance(validate_args, None, math.inf if probs else -math.inf, **others)
+            return
+        self.__dict__.update(zip(given, prepared, strict=True))
         self._param = self.__dict__[name]
 
     @property

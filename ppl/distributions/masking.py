@@ -28,7 +28,8 @@ def masked_log_prob(fn: Scorer, value: Tensor, mask: Mask, *args: Any, **kwargs:
         return fn.log_prob(value, *args, **kwargs)
     if mask is False:
         return _zero_log_prob(fn, value)
-    return torch.where(mask, fn.log_prob(fill_masked(fn, value, mask), *args, **kwargs), 0.0)
+    value = fill_masked(fn, value, mask)
+    return torch.where(mask, _gated(fn, mask).log_prob(value, *args, **kwargs), 0.0)
 
 
 def masked_score_parts(
@@ -141,6 +142,14 @@ def _between(low: Tensor | float, high: Tensor | float) -> Tensor | float:
         near_zero = torch.minimum(torch.maximum(torch.zeros_like(middle), low + 1), high - 1)
         return torch.where(middle.isfinite(), middle, near_zero)
     return middle if abs(middle) < torch.inf else min(max(0.0, low + 1), high - 1)
+
+
+def _gated(fn: Scorer, mask: Tensor) -> Scorer:
+    """Keeps the padding in unchecked parameters from the gradients of the other parameters."""
+    if isinstance(fn, Independent):
+        base = _gated(fn.base_dist, pad_rightmost(mask, fn.reinterpreted_batch_ndims))
+        return fn if base is fn.base_dist else Independent(base, fn.reinterpreted_batch_ndims)
+    return fn._gated(mask) if hasattr(fn, "_gated") else fn
 
 
 def _unwrap(fn: Scorer) -> Scorer:

@@ -178,7 +178,7 @@ class ZeroInflatedDistribution(TorchDistribution):
         super().__init__(shape, SCALAR, validate_args)
         if self._validate_args:
             rule = constraints.real if gate is None else constraints.unit_interval
-            check_parameter(self, name, self._coin._param, rule)
+            check_parameter(self, name, self.gate_logits if gate is None else self.gate, rule)
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
         new = copy.copy(self) if _instance is None else _instance  # Keeps a subclass's state.

@@ -42,21 +42,8 @@ def log_power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def log_probability(p: Tensor) -> Tensor:
-    """``log(p)``. A constant 0 gives -inf; a learned 0 gives the log of the smallest float.
-
-    A learned probability reaches 0 or 1 by rounding, as when a sigmoid saturates, and a fit
-    must be able to go on from there.
-    """
-    return (p.clamp(min=torch.finfo(p.dtype).tiny) if p.requires_grad else p).log()
-
-
-def log_complement(p: Tensor) -> Tensor:
-    """``log(1 - p)``, treating a learned 1 as :func:`log_probability` treats a learned 0."""
-    if not p.requires_grad:
-        return torch.log1p(-p)
-    certain = p == 1
-    floor = math.log(torch.finfo(p.dtype).tiny)
-    return torch.where(certain, floor, torch.log1p(torch.where(certain, 0.0, -p)))
+    """``log(p)``, which is -inf at 0, with a gradient that never overflows."""
+    return torch.where(p == 0, -math.inf, p.clamp(min=torch.finfo(p.dtype).tiny).log())
 
 
 def log1mexp(x: Tensor) -> Tensor:

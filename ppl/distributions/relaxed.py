@@ -54,9 +54,9 @@ class RelaxedBernoulli(td.RelaxedBernoulli, _Relaxed):
         temperature = as_parameter(self, "temperature", temperature)
         coin = Bernoulli(probs, logits, validate_args)
         odds = coin._param
-        if probs is not None:
-            log_p, log_q = log_chances(odds, is_logits=False)
-            odds = (log_p - log_q).nan_to_num(torch.nan, posinf=_CERTAIN, neginf=-_CERTAIN)
+        if not coin._is_logits:
+            odds = torch.sub(*log_chances(odds, is_logits=False))
+        odds = odds.nan_to_num(torch.nan, posinf=_CERTAIN, neginf=-_CERTAIN)
         odds = odds.expand(broadcast_shape(odds.shape, temperature.shape))
         base = LogitRelaxedBernoulli(temperature, logits=odds, validate_args=False)
         self._relax(base, td.SigmoidTransform(), validate_args)

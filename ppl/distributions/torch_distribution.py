@@ -168,9 +168,13 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
             dtype = torch.promote_types(dtype, value.dtype)
         return density(widen(self._checked(value, wide[0].dtype)), *wide).to(dtype)
 
+    def _has_own_constructor(self) -> bool:
+        """Whether ppl's code built this, so that it holds no state of a user's subclass."""
+        return type(self).__init__.__module__.startswith("ppl.distributions.")
+
     def _get_checked_instance(self, cls: type, _instance: Any = None) -> Any:
         # Torch's expand refuses any other __init__ than its own; ppl's leave the same state.
-        if _instance is None and type(self).__init__.__module__.startswith("ppl.distributions."):
+        if _instance is None and self._has_own_constructor():
             new = self.__new__(type(self))
         else:
             new = super()._get_checked_instance(cls, _instance)

@@ -8,6 +8,11 @@ from torch import Tensor
 from ppl import settings
 from ppl.distributions.constraints import Constraint
 
+_IF_MASKED = (
+    " If those entries are masked padding, fill it in the inputs first, as in "
+    "torch.where(mask, x, 1.0): no mask can keep a NaN covariate from its coefficient's gradient."
+)
+
 
 def enable_validation(is_validate: bool) -> None:
     """Sets ppl's one validation switch."""
@@ -46,6 +51,7 @@ def check_parameter(owner: object, name: str, value: Tensor | float, rule: Const
         raise ValueError(
             f"Expected parameter {name} of {type(owner).__name__} to satisfy the constraint "
             f"{rule}, but {describe_invalid(value, valid, rule.event_dim)}."
+            + (_IF_MASKED if isinstance(valid, Tensor) and valid.any() else "")
         )
 
 
