@@ -19,6 +19,7 @@ from ppl.poutine.observations import as_mask, as_observation, as_tensor
 from ppl.poutine.plate_messenger import PlateMessenger
 from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, evaluate, new_message
 from ppl.poutine.util import enable_validation
+from ppl.util import user_stacklevel
 
 __all__ = [
     "clear_param_store",
@@ -76,7 +77,7 @@ def sample(
         warnings.warn(
             f"Site {name!r} observes a value outside of inference, which has no effect.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=user_stacklevel(),
         )
         return obs
     msg = new_message("sample", name, fn, args, kwargs, obs, obs is not None, infer)

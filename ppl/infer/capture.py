@@ -1,12 +1,7 @@
 """Finds out which parameters and sample sites one evaluation of a loss uses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 from torch import Tensor
 
-from ppl.params import ParamStoreDict, get_param_store, param_store
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 
@@ -36,31 +31,3 @@ class Capture(Messenger):
                 self.names[leaf] = msg["name"]
                 if self.clear_grads:
                     leaf.grad = None
-
-
-class _WatchedStore(ParamStoreDict):
-    """A view of ``store`` that notes which parameters are declared through it."""
-
-    def __init__(self, store: ParamStoreDict) -> None:
-        super().__init__()
-        self._own, self._stands_in_for = store._own, store._stands_in_for
-        self.declared: set[str] = set()
-
-    def get_param(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
-        self.declared.add(name)
-        return super().get_param(name, *args, **kwargs)
-
-    def adopt(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
-        self.declared.add(name)
-        return super().adopt(name, *args, **kwargs)
-
-
-@contextmanager
-def watch_declarations() -> Iterator[set[str]]:
-    """Yields the names that get declared inside, even where ``poutine.block`` hides them."""
-    view = _WatchedStore(get_param_store())
-    token = param_store._CURRENT.set(view)
-    try:
-        yield view.declared
-    finally:
-        param_store._CURRENT.reset(token)

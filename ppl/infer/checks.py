@@ -12,6 +12,7 @@ from ppl.infer.sites import batch_shape_of, declares_shape, is_subsampled
 from ppl.poutine.enum_messenger import LAYOUT
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_factor
+from ppl.util import user_stacklevel
 
 Sites = Mapping[str, Message]
 
@@ -104,7 +105,7 @@ def check_model_guide_match(
         warnings.warn(
             f"Found vars in model but not guide: {sorted(unguided)}. They are drawn from their "
             "prior. Add them to the guide, observe them, or enumerate them with TraceEnum_ELBO.",
-            stacklevel=2,
+            stacklevel=user_stacklevel(),
         )
     extra = []
     for name, q in guide.items():
@@ -123,7 +124,7 @@ def check_model_guide_match(
         warnings.warn(
             f"Found non-auxiliary vars in guide but not model: {extra}. Check their spelling and "
             "that the model does not observe them, or mark them infer={'is_auxiliary': True}.",
-            stacklevel=2,
+            stacklevel=user_stacklevel(),
         )
 
 

@@ -1,11 +1,13 @@
 """Marking all of a program's discrete sites for enumeration."""
 
 import functools
+import warnings
 
 from ppl.infer.program import Model
 from ppl.poutine import infer_config
 from ppl.poutine.runtime import InferDict, Message
 from ppl.poutine.util import site_is_subsample
+from ppl.util import user_stacklevel
 
 __all__ = ["config_enumerate"]
 
@@ -25,8 +27,8 @@ def config_enumerate(
     :param default: ``"parallel"``, ``"sequential"`` or None.
     :param expand: Whether values are expanded to the shape of their plates.
     :param num_samples: Marks every latent site, to take this many draws in place of its support.
-    :param tmc: Recorded with ``num_samples``, for custom tensor Monte Carlo objectives.
-        ``TraceEnum_ELBO`` always draws afresh for each value of a site's parents.
+    :param tmc: Recorded with ``num_samples``, for custom tensor Monte Carlo objectives. ppl
+        always draws afresh for each value of a site's parents, so ``"mixture"`` warns.
     """
     if default not in ("parallel", "sequential", None):
         raise ValueError(f"default must be 'parallel', 'sequential' or None, not {default!r}.")
@@ -42,6 +44,12 @@ def config_enumerate(
     if guide is None:
         return functools.partial(
             config_enumerate, default=default, expand=expand, num_samples=num_samples, tmc=tmc
+        )
+    if num_samples is not None and tmc == "mixture":
+        warnings.warn(
+            "config_enumerate(tmc='mixture') has no effect on ppl's objectives, which draw "
+            "num_samples values for each value of a site's parents. Leave tmc= out.",
+            stacklevel=user_stacklevel(),
         )
     options: InferDict = {"enumerate": default, "expand": expand}
     if num_samples is not None:

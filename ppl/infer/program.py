@@ -6,10 +6,13 @@ from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import torch
+
 from ppl.infer.branching import Brancher, SharedMinibatches
 from ppl.infer.checks import check_model_guide_match, check_site_shape
 from ppl.infer.enum_audit import EnumAudit
 from ppl.infer.sites import sample_sites
+from ppl.infer.spillover import SpilloverWatch
 from ppl.ops.factors import Plate
 from ppl.poutine.block_messenger import BlockMessenger
 from ppl.poutine.enum_messenger import EnumMessenger, enumeration_strategy
@@ -22,7 +25,7 @@ from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
 from ppl.primitives import plate
 from ppl.settings import validation_enabled
-from ppl.util import get_rng_state, set_rng_state
+from ppl.util import get_rng_state, set_rng_state, user_stacklevel
 
 Model = Callable[..., Any]
 
@@ -91,7 +94,7 @@ class Program:
             warnings.warn(
                 f"Guide sites {marked} are marked for enumeration, but this ELBO samples them. Use "
                 "TraceEnum_ELBO, or pass strict_enumeration_warning=False.",
-                stacklevel=2,
+                stacklevel=user_stacklevel(),
             )
         return run
 
@@ -120,6 +123,8 @@ class Program:
     ) -> Run:
         # Enumeration reads meaning from shapes, so for it the check is never optional.
         check_shapes = brancher is not None or validation_enabled()
+        if torch.is_grad_enabled():
+            for_guide = [*for_guide, SpilloverWatch(self.particle_plate)]
         guide_trace = self._trace(self.guide, for_guide) if self.guide is not None else Trace()
         guide = sample_sites(guide_trace)
         for site in guide.values() if check_shapes else ():

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from ppl.compiler.reach import Opaque
 from ppl.infer import step_diagnosis, svi_checkpoint
-from ppl.infer.capture import Capture, watch_declarations
+from ppl.infer.capture import Capture
 from ppl.infer.elbo import ELBO
 from ppl.infer.step_diagnosis import is_finite, listing
 from ppl.optim import PyroOptim
 from ppl.optim.interrupts import DeferInterrupt
+from ppl.params.param_store import watch_declarations
 from ppl.util import user_stacklevel
 
 Args = tuple[Any, ...]

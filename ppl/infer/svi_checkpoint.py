@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class Loaded(NamedTuple):
     strict: bool
     names: frozenset[str]  # The parameters in the file's store.
     local: dict[str, Tensor]
+    guide_only: bool  # The saved fit had called its guide, but had yet to evaluate a loss.
 
 
 class Fit(NamedTuple):
@@ -44,10 +46,14 @@ class Fit(NamedTuple):
         tensors: dict[str, Tensor] = {}
         if settings.module_local_params():
             for role, program in (("model", self.model), ("guide", self.guide)):
-                module = getattr(unwrap(program), "__self__", unwrap(program))
-                if isinstance(module, torch.nn.Module):
+                if (module := _module_of(program)) is not None:
                     tensors |= module.state_dict(prefix=f"local/{role}.", keep_vars=True)
         return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+
+    def guide_has_run(self) -> bool:
+        """Whether the guide seems to have been called: an automatic one has parameters by then."""
+        module = _module_of(self.guide)
+        return bool(len(get_param_store()) if module is None else list(module.parameters()))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -64,6 +70,11 @@ class Fit(NamedTuple):
                 _set_local(self, local)
 
 
+def _module_of(program: Callable[..., Any]) -> torch.nn.Module | None:
+    owner = getattr(unwrap(program), "__self__", unwrap(program))
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
 def save_fit(
     path: str | os.PathLike[str], fit: Fit, progress: Progress, loaded: Loaded | None
 ) -> None:
@@ -77,13 +88,17 @@ def save_fit(
                 "the guide, nor part of them. Make it a submodule, or turn the setting off."
             )
     if loaded is not None:  # The file is to be as it was loaded.
-        progress, local = progress._replace(has_run=True), local | loaded.local
+        progress, local = progress._replace(has_run=not loaded.guide_only), local | loaded.local
     tensors, record = pack_state(store.get_state())
     metadata = {
         "store": record,
         "optim": nested.split(fit.optim.get_state(), "optim", tensors),
         "rng": nested.split(get_rng_state(), "rng", tensors),
-        "svi": {**progress._asdict(), "optimizer": fit.optim._kind()},
+        "svi": {
+            **progress._asdict(),
+            "guide_has_run": loaded is not None or fit.guide_has_run(),
+            "optimizer": fit.optim._kind(),
+        },
     }
     write_checkpoint(path, tensors | local, metadata)
 
@@ -130,25 +145,31 @@ def stage_fit(
         set_rng_state(rng)
 
     progress = Progress(record["steps"], record["has_run"])
-    loaded = Loaded(path, strict, frozenset(state["params"]), local)
-    return progress, loaded if progress.has_run and not has_run else None, install
+    loaded = Loaded(path, strict, frozenset(state["params"]), local, not progress.has_run)
+    was_set_up = progress.has_run or record.get("guide_has_run", False)
+    return progress, loaded if was_set_up and not has_run else None, install
 
 
-def rehearse(fit: Fit, loaded: Loaded, evaluate: Callable[[], object]) -> None:
+def rehearse(fit: Fit, loaded: Loaded, evaluate: partial[object]) -> None:
     """Does the set-up of a first call, which the saved fit had behind it, leaving no other trace.
 
     Set-up draws random numbers (a guide's prototype, initial values), which would otherwise shift
-    the stream that the checkpoint restored.
+    the stream that the checkpoint restored. ``evaluate`` is the loss with all its arguments.
     """
-    earlier = fit.local_tensors()
+    earlier, store = fit.local_tensors(), get_param_store()
+    known, strict = set(store), loaded.strict and not loaded.guide_only
+    if loaded.guide_only:
+        evaluate = partial(fit.guide, *evaluate.args[2:], **evaluate.keywords)
     with fit.preserved(), torch.enable_grad(), Capture() as capture:
         evaluate()
+    for name in set(store) - known if loaded.guide_only else ():
+        del store[name]  # The saved fit had yet to draw its initial value.
     for leaf in capture.names:
         leaf.grad = None
     try:
-        _check_local(fit, loaded.local, loaded.strict)
-        if loaded.strict:
-            stored = (get_param_store().param_name(leaf) for leaf in capture.names)
+        _check_local(fit, loaded.local, strict)
+        if strict:
+            stored = (store.param_name(leaf) for leaf in capture.names)
             _check_names("lacks", (name for name in stored if name and name not in loaded.names))
     except ValueError as error:
         raise ValueError(f"Cannot resume from {loaded.path!r}. {error}") from None

@@ -15,6 +15,7 @@ from ppl.ops.factors import Plate
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.settings import validation_enabled
+from ppl.util import user_stacklevel
 
 Weight = Tensor | float | None  # None is a weight of 1.
 
@@ -142,5 +143,5 @@ def warn_if_invalid(total: Tensor, terms: Iterable[Term]) -> None:
         f"Encountered {'NaN' if total.isnan() else '-inf'} in the loss, from "
         f"{source if faulty else 'an overflow in the sum over sites'}. Check the parameters and "
         "values there.",
-        stacklevel=2,
+        stacklevel=user_stacklevel(),
     )

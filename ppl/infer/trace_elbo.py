@@ -6,7 +6,7 @@ from torch import Tensor
 from ppl.infer.elbo import ELBO
 from ppl.infer.path_derivative import score_correction
 from ppl.infer.program import Program, Run
-from ppl.infer.sites import plates_of
+from ppl.infer.spillover import independent_plates
 from ppl.infer.terms import (
     Costs,
     Term,
@@ -33,7 +33,8 @@ class Trace_ELBO(ELBO):
         if scored := [(term.site, term.score) for term in terms if term.score is not None]:
             costs = Costs.of(terms)
             for site, score in scored:
-                total = total + gradient_only((score * costs.seen_from(plates_of(site))).sum())
+                cost = costs.seen_from(independent_plates(site))
+                total = total + gradient_only((score * cost).sum())
         return total
 
     def _terms(self, run: Run) -> list[Term]:

@@ -17,6 +17,7 @@ from ppl.infer.marginalize import Group, split_model, sum_out
 from ppl.infer.path_derivative import score_correction
 from ppl.infer.program import Model, Program, rehearsal
 from ppl.infer.scoring import score_parts
+from ppl.infer.spillover import independent_plates
 from ppl.infer.terms import (
     Costs,
     Term,
@@ -31,6 +32,7 @@ from ppl.infer.terms import (
 from ppl.ops.expectation import BayesNet
 from ppl.ops.factors import Factor, sum_plates
 from ppl.poutine import replay, trace
+from ppl.util import user_stacklevel
 
 __all__ = ["JitTraceEnum_ELBO", "TraceEnum_ELBO"]
 
@@ -87,7 +89,7 @@ class TraceEnum_ELBO(ELBO):
                 "TraceEnum_ELBO found no site to enumerate. Mark sites with config_enumerate or "
                 "infer={'enumerate': 'parallel'}, or use Trace_ELBO. To silence this, pass "
                 "strict_enumeration_warning=False.",
-                stacklevel=2,
+                stacklevel=user_stacklevel(),
             )
         return graph
 
@@ -176,7 +178,8 @@ def _surrogate(
     graph: EnumGraph, net: BayesNet, node: Node, score: Tensor, costs: list[Factor], expected: Costs
 ) -> Tensor:
     """Returns the score of a sampled site times the costs that it may influence."""
-    score, variables, plates = graph.pack(node, score)
+    score, variables, _ = graph.pack(node, score)
+    plates = independent_plates(node.site)
     # A draw for each value of a summed variable: all of them enter the same logarithm.
     if inside := [dim for dim, variable in enumerate(variables) if variable in graph.summed]:
         score = score.sum(inside)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppl.infer.baselines import subtract_baseline
 from ppl.infer.program import Program
-from ppl.infer.sites import plates_of
+from ppl.infer.spillover import independent_plates
 from ppl.infer.terms import Costs, Term, gradient_only, guide_term, model_term
 from ppl.infer.trace_elbo import Trace_ELBO
 from ppl.ops.provenance import ProvenanceTracker
@@ -84,7 +84,6 @@ def _downstream_costs(
 ) -> Iterator[tuple[Message, Tensor, Tensor]]:
     """Yields each site with a score, that score, and the sum of the terms that depend on it."""
     terms = [term for term, _ in tracked]
-    plates = [plates_of(term.site) for term in terms]
     counted: set[int] = set()
     cost, seen_from = None, None
     for term in reversed(terms):
@@ -92,9 +91,7 @@ def _downstream_costs(
             continue
         bit = bits.get(term.site["name"])  # A factor in the guide has none: all terms count.
         dependent = [i for i, (_, sources) in enumerate(tracked) if bit is None or bit & sources]
-        # A draw outside a plate that reads this site passes its influence on to every entry.
-        draws = (plates[i] for i in dependent if terms[i].sign < 0 and bit is not None)
-        independent = plates_of(term.site).intersection(*draws)
+        independent = independent_plates(term.site)
         # Along a chain, each site's cost is the next one's and a little more.
         if independent != seen_from or not counted.issubset(dependent):
             counted, cost, seen_from = set(), None, independent

@@ -18,7 +18,7 @@ from torch.distributions import constraints, transform_to
 from torch.distributions.constraints import Constraint
 
 from ppl import settings
-from ppl.params import checkpoint
+from ppl.params import checkpoint, lazy
 from ppl.params.state import (
     State,
     decode_constraint,
@@ -28,6 +28,7 @@ from ppl.params.state import (
     unpack_state,
 )
 from ppl.params.values import InitialValue, constrain, unconstrain
+from ppl.util import user_stacklevel
 
 __all__ = [
     "ParamStoreDict",
@@ -41,6 +42,8 @@ __all__ = [
 _DIVIDER = "$$$"
 _START_AFRESH = "Use another name, or call ppl.clear_param_store() between unrelated fits."
 _CREATION_LOCK = threading.Lock()
+_LAZY_CHECKS_KEPT = 8
+_DECLARED: ContextVar[set[str] | None] = ContextVar("declared_params", default=None)
 
 
 class _Entry(NamedTuple):
@@ -55,6 +58,7 @@ class _Contents:
     names: dict[int, str] = field(default_factory=dict)  # By the id of the leaf.
     buffers: dict[str, tuple[weakref.ref[nn.Module], str]] = field(default_factory=dict)
     loaded_buffers: dict[str, Tensor] = field(default_factory=dict)  # Their module has not run.
+    lazy_checks: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Recent fingerprints.
 
     def put(self, name: str, entry: _Entry) -> None:
         if name in self.entries and self.entries[name].leaf is not entry.leaf:
@@ -111,6 +115,7 @@ class ParamStoreDict:
         self._entry(name)
         self._contents.forget_leaf(name)
         del self._contents.entries[name]
+        self._contents.lazy_checks.pop(name, None)
 
     def _entry(self, name: str) -> _Entry:
         try:
@@ -180,6 +185,8 @@ class ParamStoreDict:
         event_dim: int | None = None,
     ) -> Tensor:
         """What ``ppl.param`` does when no handler intervenes. Only plates read ``event_dim``."""
+        if (declared := _DECLARED.get()) is not None:
+            declared.add(name)
         if init_tensor is None:
             return self[name]
         return self.setdefault(name, init_tensor, constraint)
@@ -198,19 +205,22 @@ class ParamStoreDict:
         entry = self._contents.entries.get(name)
         if entry is None:
             self._create(name, initial, constraint)
+            self._is_new_lazy(name, initial)
             return self[name]
         value = constrain(entry.leaf, entry.constraint)
         if initial is value:  # A module's own parameter; a lazy module's has no shape yet.
             return value
-        shape = getattr(initial, "shape", () if isinstance(initial, int | float) else value.shape)
-        if shape != value.shape and (  # A scalar start may have met bounds that are vectors.
-            len(shape) < entry.constraint.event_dim
-            or transform_to(entry.constraint).inverse_shape(shape) != entry.leaf.shape
-        ):
-            raise ValueError(
+        shape = getattr(initial, "shape", () if isinstance(initial, int | float) else None)
+        if callable(initial) and settings.validation_enabled() and self._is_new_lazy(name, initial):
+            shape = lazy.declared_shape(initial)
+        if shape is not None and not _fits(shape, value, entry):
+            problem = (
                 f"Parameter {name!r} is declared with shape {tuple(shape)}, but the store holds "
                 f"one of shape {tuple(value.shape)}. {_START_AFRESH}"
             )
+            if not callable(initial):
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=user_stacklevel())  # It may be meant to run once.
         if (
             constraint is not constraints.real  # The default declares nothing.
             and settings.validation_enabled()
@@ -220,9 +230,17 @@ class ParamStoreDict:
                 f"Parameter {name!r} is declared with constraint {constraint}, but keeps "
                 f"{entry.constraint}, with which it was created. {_START_AFRESH} For a bound that "
                 "moves, transform an unconstrained parameter yourself.",
-                stacklevel=2,
+                stacklevel=user_stacklevel(),
             )
         return value
+
+    def _is_new_lazy(self, name: str, initial: InitialValue) -> bool:
+        """Whether ``initial`` is safe to call, and unlike the recent declarations of ``name``."""
+        checks, key = self._contents.lazy_checks, lazy.fingerprint(initial)
+        if key is None or key in checks.get(name, ()):
+            return False
+        checks[name] = (key, *checks.get(name, ()))[:_LAZY_CHECKS_KEPT]
+        return True
 
     def _create(self, name: str, initial: InitialValue, constraint: Constraint) -> None:
         if not isinstance(name, str):
@@ -251,6 +269,8 @@ class ParamStoreDict:
         another module holds the name, this warns. With ``share`` it returns that module's leaf,
         and a module that is gone simply bequeaths its value; without, the name passes to ``leaf``.
         """
+        if (declared := _DECLARED.get()) is not None:
+            declared.add(name)
         contents = self._contents
         entry = contents.entries.get(name)
         if entry is not None and entry.leaf is leaf:
@@ -271,7 +291,7 @@ class ParamStoreDict:
                     f"Parameter {name!r} belongs to another module or guide, and a second "
                     f"{type(owner).__name__} declares it: {outcome}. Give the modules different "
                     "names or one parent, or call ppl.clear_param_store() between unrelated fits.",
-                    stacklevel=2,
+                    stacklevel=user_stacklevel(),
                 )
                 if share:
                     return entry.leaf
@@ -435,6 +455,25 @@ _CURRENT: ContextVar[ParamStoreDict] = ContextVar("param_store", default=_DEFAUL
 def get_param_store() -> ParamStoreDict:
     """Returns the store of this thread's innermost scope, or else the one the process shares."""
     return _CURRENT.get()
+
+
+@contextmanager
+def watch_declarations() -> Iterator[set[str]]:
+    """Yields the names that get declared inside, even where ``poutine.block`` hides them."""
+    declared: set[str] = set()
+    token = _DECLARED.set(declared)
+    try:
+        yield declared
+    finally:
+        _DECLARED.reset(token)
+
+
+def _fits(shape: tuple[int, ...], value: Tensor, entry: _Entry) -> bool:
+    """Whether a start of ``shape`` gives ``value``. A scalar may meet bounds that are vectors."""
+    return shape == value.shape or (
+        len(shape) >= entry.constraint.event_dim
+        and transform_to(entry.constraint).inverse_shape(shape) == entry.leaf.shape
+    )
 
 
 def _overwrite(target: Tensor, source: Tensor) -> None:

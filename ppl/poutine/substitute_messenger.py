@@ -10,6 +10,7 @@ from ppl import settings
 from ppl.params import user_param_name
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
+from ppl.util import user_stacklevel
 
 
 class ByParamNameMessenger(Messenger):
@@ -29,7 +30,10 @@ class ByParamNameMessenger(Messenger):
         super().__exit__(*exception)
         unused = [name for name in self._names if name not in self._used]
         if unused and exception[0] is None and settings.validation_enabled():
-            warnings.warn(f"{type(self).__name__} met no parameter named {unused}.", stacklevel=2)
+            warnings.warn(
+                f"{type(self).__name__} met no parameter named {unused}.",
+                stacklevel=user_stacklevel(),
+            )
 
     def _match(self, msg: Message) -> str | None:
         """The given name for a parameter: in full, or without its ``ppl.module`` prefix."""

@@ -16,6 +16,7 @@ from ppl.distributions.util import masked_log_prob, masked_score_parts, scale_an
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample
+from ppl.util import user_stacklevel
 
 __all__ = ["Trace"]
 
@@ -193,7 +194,9 @@ class Trace:
             if problem := diagnose_data(site):
                 raise ValueError(problem)
             found = "NaN" if total.isnan() else "+inf"
-            warnings.warn(f"Encountered {found}: log_prob_sum at site {name!r}", stacklevel=3)
+            warnings.warn(
+                f"Encountered {found}: log_prob_sum at site {name!r}", stacklevel=user_stacklevel()
+            )
         return scores | {"unscaled_log_prob": unscaled, "log_prob": log_prob, "log_prob_sum": total}
 
     def scoring(self, name: str) -> AbstractContextManager[None]:

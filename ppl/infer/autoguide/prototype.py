@@ -203,7 +203,8 @@ class Survey(InitMessenger):
 
         # A mask that depends on latents marks sites that exist only sometimes, not padding.
         mask = msg["mask"]
-        masked = isinstance(mask, Tensor) and not self._tracker.names([mask]) - {_BATCH}
+        mask_sources = self._tracker.names(tensors_in(mask))
+        masked = isinstance(mask, Tensor) and mask_sources <= {_BATCH}
 
         transform = None
         if not support.is_discrete and not msg["infer"].get("enumerate"):
@@ -214,7 +215,7 @@ class Survey(InitMessenger):
                 self.problems.append(_outside(name, support))
             start = start if free is None else free
             transform = None if core_of(support) is constraints.real else bijection(support)
-        mask = mask if masked else None
+        mask = mask if masked and not mask_sources else None  # The next call may bring another.
         latent = Latent(
             name, plates, shape, event_dim, support, transform, start, mask, masked, moving, parents
         )
