@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/with-examples
 	$(BIN)/python examples/quickstart.py
@@ -13,6 +13,12 @@ lint: .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: .venv/with-bench
+	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/derivatives.py
+	$(BIN)/python benchmarks/mcmc.py
+	$(BIN)/python benchmarks/limits.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
