@@ -217,3 +217,19 @@ def test_operators_without_a_rule_run_in_torch():
         torch.testing.assert_close(compiled(given), function(given), rtol=1e-3, atol=1e-3)
     assert compiled.report.compiled
     assert {"aten.convolution.default", "aten.mm.default"} <= set(compiled.report.torch_operators)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("columns", [3, 17, 54, 64, 65, 100, 1000])
+@pytest.mark.parametrize("rows", [5, 70, 6001])
+def test_sums_over_rows_and_columns_of_every_width(rows, columns, dtype):
+    def sums(x, b, g, index):
+        cube = x.expand(2, rows, columns) * torch.tensor([1, 2])[:, None, None]
+        return x @ b, x.T @ g, x.sum(), x.amax(0), cube.sum(1), cube.sum((0, 1)), x[index] @ b
+
+    # Small whole numbers add up exactly in any order.
+    args = [
+        torch.randint(-3, 4, shape).to(dtype) for shape in ((rows, columns), (columns,), (rows,))
+    ]
+    args.append(torch.randint(rows, (40,)))
+    torch.testing.assert_close(jit(sums, strict=True)(*args), sums(*args), rtol=0, atol=0)

@@ -6,22 +6,22 @@ lie, as the turns of an unrolled loop do, therefore have the same text and are c
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from ppl.compiler.arithmetic import identity
 from ppl.compiler.graph import Node, Value
 from ppl.compiler.layout import Shape, dense_strides, row_axis
-from ppl.compiler.memory import MAX_LANES
 from ppl.compiler.native import samplers, special  # noqa: F401 (registers routines)
 from ppl.compiler.native.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
-from ppl.compiler.native.engine import vector_bytes
+from ppl.compiler.native.loops import plan_nest
 from ppl.compiler.native.serial import ALGORITHMS
 from ppl.compiler.schedule import Kernel
 from ppl.compiler.tiling import Stage, folds_rows
 
 _WORTH_INLINING = 256  # Elements.
-_FEW_NODES = 6
+_CACHE_LINE = 64  # Bytes.
+_WORTH_PREFETCHING = 2**18  # Elements.
+_GATHERS_AHEAD = 8  # Rows.
 # Routines that are short enough to write out in a hot loop.
 _INLINED = frozenset({"exp", "log", "log1p", "expm1", "tanh", "random_bits", "uniform", "normal"})
 
@@ -45,24 +45,6 @@ def write_kernel(
     return module.define(writer.function, writer.write()), list(writer.slots)
 
 
-def _lanes(kernel: Kernel) -> int:
-    """How many elements of the innermost axis one pass of the loop handles."""
-    first = kernel.nodes[0]
-    if not kernel.domain or first.op == "scan":
-        return 1
-    if first.op == "scatter" and (first.attr.strides[-1] != 1 or first.args[1].strides[-1]):
-        return 1  # Two lanes might hit one address.
-    floats = [node.dtype.itemsize for node in kernel.nodes if node.dtype.is_floating_point]
-    native = vector_bytes() // min(floats, default=4) if min(floats, default=4) <= 8 else 2
-    whole_row = 1 << (kernel.domain[-1] - 1).bit_length()
-    # A whole row in registers lets sums over rows stay there too.
-    is_light = len(kernel.nodes) <= _FEW_NODES and all(n.op not in ROUTINES for n in kernel.nodes)
-    native = min(native, 16)
-    return (
-        whole_row if whole_row <= (min(4 * native, MAX_LANES) if is_light else native) else native
-    )
-
-
 class _Writer:
     def __init__(
         self,
@@ -75,18 +57,16 @@ class _Writer:
         self.kernel, self.in_arena, self.external = kernel, in_arena, external
         self.function = Function(module, [(I64, 1), (I64, 1)])
         self.table, self.tile = self.function.parameters
-        self.domain, self.width = kernel.domain, _lanes(kernel)
+        self.stage, self.domain, self.is_tiled = stage, kernel.domain, stage.tiles > 1
+        self.order, self.width, self.is_light = plan_nest(kernel, self.is_tiled)
         self.slots: dict[Address, int] = {}
         self.bounds: list[tuple[Reg | int, Reg | int]] = [(0, size) for size in self.domain]
-        self.is_tiled = stage.tiles > 1
         if self.is_tiled:
             axis = row_axis(self.domain)
             start = self.tile * stage.tile_rows
             stop = self.tile.eq(stage.tiles - 1).where(self.domain[axis], start + stage.tile_rows)
             self.bounds[axis] = start, stop
-            if axis == len(self.domain) - 1:
-                self.width = min(self.width, 16)
-        self.indices: list[Reg] = []
+        self.indices: dict[int, Reg] = {}
         self.values: dict[object, Reg] = {}
         self.carried: list[Var] = []
         self.accumulators: dict[Node, Var] = {}
@@ -95,12 +75,9 @@ class _Writer:
         # overlaps the one before, whose repeated lanes must not count twice.
         self.present: Reg | None = None
         self.counted: Reg | None = None
-        self.loops = len(self.domain)
-        if self.domain and self.domain[-1] <= self.width:
-            self.loops -= 1
-            if self.domain[-1] < self.width:
-                lanes = [lane < self.domain[-1] for lane in range(self.width)]
-                self.present = self.counted = self.function.vector(lanes, BOOL)
+        if self.domain and self.domain[-1] < self.width:
+            lanes = [lane < self.domain[-1] for lane in range(self.width)]
+            self.present = self.counted = self.function.vector(lanes, BOOL)
 
     def write(self) -> Reg:
         first = self.kernel.nodes[0]
@@ -123,33 +100,42 @@ class _Writer:
         for node in starting:
             start = identity(self._combiner(node), node.dtype)
             self.accumulators[node] = Var(self.function.constant(start, node.dtype, self.width))
-        if depth == self.loops:
+        if depth == len(self.order):
             for node in self.kernel.nodes:
                 self._compute(node)
         else:
             self._load_invariants(depth)
-            with self._loop(depth):
+            for _ in self._passes(self.order[depth]):
+                known = self.values.copy()
                 self._nest(depth + 1)
+                self.values = known
         for node in starting:
             total = self.accumulators.pop(node).value
             if node.op == "reduce":
                 self._store_total(node, total, depth)
 
-    @contextmanager
-    def _loop(self, axis: int) -> Iterator[None]:
+    def _passes(self, axis: int) -> Iterator[None]:
+        """Yields at each place where the body of the loop over ``axis`` belongs."""
         start, stop = self.bounds[axis]
         step = self.width if axis == len(self.domain) - 1 else 1
         variables = [*self.carried, *self.accumulators.values()]
-        with ExitStack() as scope:
-            index = scope.enter_context(self.function.count(start, stop, *variables, step=step))
-            if self.domain[axis] % step:
-                clamped = index.min(stop - step)
-                self.counted = self.function.vector(range(step)) >= index - clamped
-                index = clamped
-                scope.callback(setattr, self, "counted", None)
-            self.indices.append(index)
+        remainder, counted = self.domain[axis] % step, self.counted
+        # A light body is written twice, to keep the mask out of the loop.
+        is_peeled = remainder and self.is_light and isinstance(stop, int)
+        end = stop - remainder if is_peeled else stop
+        with self.function.count(start, end, *variables, step=step) as index:
+            self.indices[axis] = index
+            if remainder and not is_peeled:
+                self.indices[axis] = index.min(stop - step)
+                self.counted = self.function.vector(range(step)) >= index - self.indices[axis]
             yield
-            self.indices.pop()
+        if is_peeled:
+            self.indices[axis] = self.function.constant(self.domain[axis] - step)
+            lanes = [lane >= step - remainder for lane in range(step)]
+            self.counted = self.function.vector(lanes, BOOL)
+            yield
+        self.counted = counted
+        del self.indices[axis]
 
     def _combiner(self, node: Node) -> str:
         return str(node.attr if node.op == "scan" else node.attr[0])
@@ -158,8 +144,8 @@ class _Writer:
         """How many loops enclose the part of a fold that stays in a register."""
         if node.op == "scan":
             return len(self.domain) - 1
-        depth = self.loops
-        while depth - 1 in node.attr[1]:
+        depth = len(self.order)
+        while depth and self.order[depth - 1] in node.attr[1]:
             depth -= 1
         return depth
 
@@ -168,7 +154,7 @@ class _Writer:
         inside = set(self.kernel.nodes)
         for node in self.kernel.nodes:
             for arg in self._operands(node):
-                if arg.node not in inside and not any(arg.strides[depth : self.loops]):
+                if arg.node not in inside and not any(arg.strides[a] for a in self.order[depth:]):
                     self._read(arg)
             if depth == 0:
                 for arg in node.args:
@@ -193,9 +179,9 @@ class _Writer:
     def _position(self, strides: Shape) -> Reg:
         """The offset of the current element, or of the first lane's."""
         position = self.function.constant(0)
-        for index, stride in zip(self.indices, strides, strict=False):
-            if stride:
-                position = position + index * stride
+        for axis, index in self.indices.items():
+            if strides[axis]:
+                position = position + index * strides[axis]
         return position
 
     def _read(self, view: Value) -> Reg:
@@ -207,7 +193,25 @@ class _Writer:
         key = (node, view.strides, view.offset)
         if key not in self.values:
             self.values[key] = self._load(view, self._position(view.strides))
+            if self.is_tiled:  # Lets the next tile arrive while this one is worked on.
+                ahead = view.strides[row_axis(self.domain)] * self.stage.tile_rows
+                self._prefetch(view, self._position(view.strides) + ahead)
         return self.values[key]
+
+    def _prefetch(self, view: Value, position: Reg) -> None:
+        """Starts loading the vector at ``position``, if it is part of a large array."""
+        if math.prod(view.node.shape) >= _WORTH_PREFETCHING and view.strides[-1] == 1:
+            base, line = self._base(view.node, view.offset), _CACHE_LINE // view.dtype.itemsize
+            for lane in range(0, min(self.width, self.domain[-1]), line):
+                self.function.prefetch(base, position + lane, view.dtype)
+
+    def _gather(self, source: Value, offsets: Value) -> Reg:
+        position = self._position(source.strides)
+        if offsets.strides == (1, 0) and offsets.node in self.in_arena:  # The arena is padded.
+            row = self.indices[0] + _GATHERS_AHEAD
+            later = self.function.load(self._base(offsets.node, offsets.offset), row)
+            self._prefetch(source, position + later)
+        return self._load(source, position + self._read(offsets))
 
     def _load(self, view: Value, position: Reg) -> Reg:
         """Reads at ``position``, which is a scalar for the first lane or a vector."""
@@ -242,7 +246,7 @@ class _Writer:
             if op == "reduce":
                 return
         elif op == "gather":
-            value = self._load(node.args[0], self._position(node.args[0].strides) + args[0])
+            value = self._gather(*node.args)
         elif op in ("copy", "cast"):
             value = args[0].cast(node.dtype)
         elif op in ROUTINES:
@@ -286,7 +290,7 @@ class _Writer:
             position = position + self.tile * math.prod(node.shape[1:])
         by_lane = len(self.domain) - 1 in kept
         total = total if by_lane else total.fold(combiner)
-        outer = [axis for axis in folded if axis < depth]
+        outer = [axis for axis in folded if axis in self.order[:depth]]
         if outer:
             old = self.function.load(self._base(node), position, node.dtype, total.width)
             is_first = self.function.constant(True, BOOL)
