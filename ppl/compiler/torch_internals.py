@@ -1,8 +1,8 @@
 """Every private name of torch that the compiler depends on."""
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,19 @@ def _written_positions(op: OpOverload) -> list[tuple[int, str]]:
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator writes to."""
     return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_positions(op)]
+
+
+def watch_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """A quick test that the tensors still have their dtype, shape, strides and requires_grad.
+
+    It also fails under other thread-local modes than the present ones, such as inference mode.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    )
+    return partial(guards.check, *tensors)
 
 
 def bump_versions(tensors: list[Tensor]) -> None:

@@ -43,6 +43,7 @@ class Variant:
             if isinstance(source, tuple) and source[0] != "state"
         ]
         self._outputs = [(out.node.dtype, out.layout) for out in lowered.outputs]
+        self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
         self._key = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -103,7 +104,7 @@ class Variant:
         if not program.run(1):
             return False, None
         self._note_writes(snapshot)
-        if len(outputs) == 1 and self._structure.is_leaf():
+        if self._returns_tensor:
             return True, outputs[0]
         supply = iter(outputs)
         leaves = substitute(self.tape.outputs, Ref, lambda _: next(supply))
