@@ -10,7 +10,7 @@ from torch import Tensor
 from ppl.compiler.graph import Node, Value
 from ppl.compiler.layout import Layout
 from ppl.compiler.tape import Entry, Ref, collect, substitute
-from ppl.compiler.torch_internals import written_arguments
+from ppl.compiler.torch_internals import traits, written_arguments
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ class TorchCall:
         self._bound: dict[tuple[int, ...], tuple[Any, Any, list[Tensor]]] = {}
         assert self.entry.op is not None
         self.op = self.entry.op
-        self._is_random = torch.Tag.nondeterministic_seeded in self.op.tags
+        self._is_random = traits(self.op).is_random
 
     def __call__(self, addresses: Sequence[int]) -> bool:
         """Runs the operator, and says whether it behaved as it did when it was recorded."""

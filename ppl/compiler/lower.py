@@ -26,7 +26,7 @@ from ppl.compiler.layout import Layout, Shape, dense_strides
 from ppl.compiler.primitives import scatter
 from ppl.compiler.rules import CONTEXT, find_rule
 from ppl.compiler.tape import Entry, Ref, Tape, collect, from_bytes, substitute
-from ppl.compiler.torch_internals import written_arguments
+from ppl.compiler.torch_internals import traits, written_arguments
 
 KEY = "key"  # The source of the input that keys each step's random numbers.
 
@@ -109,7 +109,7 @@ class _Lowering:
             seen = from_bytes(entry.result, ref.dtype)
             self._guard(position, entry.line, self._read(ref), seen)
             return
-        is_random = torch.Tag.nondeterministic_seeded in entry.op.tags
+        is_random = traits(entry.op).is_random
         made = [ref for ref in collect(entry.result, Ref) if ref not in entry.written]
         targets = [*entry.written, *made]
         values = self._by_rule(entry, targets)

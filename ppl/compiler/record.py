@@ -18,6 +18,7 @@ from ppl.compiler.torch_internals import (
     OpOverload,
     dispatch_modes,
     is_plain,
+    traits,
     tree_flatten,
     without_modes,
     written_arguments,
@@ -115,15 +116,15 @@ class Recorder(DispatchMode):
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        tensors = collect([args, kwargs], Tensor)
+        tensors, known = collect([*args, kwargs], Tensor), traits(op)
         if not all(map(is_plain, tensors)):
             self._refuse_tensors(op, tensors)
             return op(*args, **kwargs)
-        if op.namespace == "profiler" or op is aten.promote_types.default:
+        if known.is_inert:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             self._add_constant(args[0])
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if known.is_view:
             return self._view(op, args, kwargs, tensors)
         if op is aten._local_scalar_dense.default:
             self.note_read(args[0])
@@ -140,12 +141,12 @@ class Recorder(DispatchMode):
     def _compute(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]
     ) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        is_random = traits(op).is_random
         if is_random:
             self._check_generator()
             if collect([args, kwargs], torch.Generator):
                 self.refuse("it draws from a torch.Generator of its own")
-        entry = Entry(op, self._describe(args), self._describe(kwargs), None, [])
+        entry = Entry(op, self._describe(args), kwargs and self._describe(kwargs), None, [])
         result = op(*args, **kwargs)
         results = collect(result, Tensor)
         if not all(map(is_plain, results)):
@@ -170,7 +171,7 @@ class Recorder(DispatchMode):
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
         """Views are not taped: each tensor's strides say what it shows of its storage."""
-        if torch.Tag.inplace_view in op.tags:
+        if traits(op).reshapes_in_place:
             if not self._is_known(tensors[0]) or self._storage_of(tensors[0]).source is not None:
                 self.refuse(f"{op} changes the shape of a tensor that outlives the call")
             elif op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
@@ -221,9 +222,13 @@ class Recorder(DispatchMode):
             self.is_too_long = True
 
     def _describe(self, tree: Any) -> Any:
-        tree = substitute(tree, Tensor, self._ref)
+        return substitute(tree, (Tensor, float), self._describe_leaf)
+
+    def _describe_leaf(self, leaf: Tensor | float) -> Ref | float:
+        if isinstance(leaf, Tensor):
+            return self._ref(leaf)
         # Containers compare by identity first, so one NaN object makes equal tapes equal.
-        return substitute(tree, float, lambda number: math.nan if math.isnan(number) else number)
+        return math.nan if math.isnan(leaf) else leaf
 
     def _is_known(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
@@ -234,19 +239,21 @@ class Recorder(DispatchMode):
         return self.tape.storages[self._seen[id(tensor.untyped_storage())][1]]
 
     def _ref(self, tensor: Tensor, made: bool = False) -> Ref:
-        if not self._is_known(tensor):
+        memory, dtype, shape = tensor.untyped_storage(), tensor.dtype, tuple(tensor.shape)
+        seen = self._seen.get(id(memory))
+        if seen is None or seen[0]() is not memory:
             self._add_storage(tensor, made)
-        _, index, start = self._seen[id(tensor.untyped_storage())]
+        _, index, start = self._seen[id(memory)]
         storage = self.tape.storages[index]
-        offset = int(tensor.storage_offset()) - start
-        layout = Layout(tuple(tensor.shape), tensor.stride(), offset if tensor.numel() else 0)
-        if storage.dtype != tensor.dtype:
-            self.refuse(f"{storage.dtype} memory is viewed as {tensor.dtype}")
+        offset = 0 if 0 in shape else int(tensor.storage_offset()) - start
+        layout = Layout(shape, tensor.stride(), offset)
+        if storage.dtype != dtype:
+            self.refuse(f"{storage.dtype} memory is viewed as {dtype}")
         if storage.source is not None:
             storage.trainable |= tensor.requires_grad
             if layout.offset < 0 or layout.offset + layout.extent > storage.size:
                 self.refuse("a view reaches outside the tensor it was made from")
-        return Ref(index, tensor.dtype, layout)
+        return Ref(index, dtype, layout)
 
     def _add_storage(self, tensor: Tensor, made: bool) -> None:
         memory = tensor.untyped_storage()

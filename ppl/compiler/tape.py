@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.layout import Layout
-from ppl.compiler.torch_internals import OpOverload
+from ppl.compiler.torch_internals import OpOverload, traits
 
 
 class Ref(NamedTuple):
@@ -38,9 +38,8 @@ class Entry:
 
     @property
     def has_dynamic_shape(self) -> bool:
-        """Whether the result's shape depends on values. A recording has no masks as indices."""
-        tags = () if self.op is None or self.op is torch.ops.aten.index.Tensor else self.op.tags
-        return torch.Tag.dynamic_output_shape in tags
+        """Whether the result's shape depends on values."""
+        return self.op is not None and traits(self.op).has_dynamic_shape
 
 
 @dataclass(slots=True)
@@ -68,7 +67,7 @@ class Tape:
     outputs: list[Any] = field(default_factory=list)
 
 
-def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def substitute(tree: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """Applies ``replace`` to each ``kind`` among an operator's arguments or results."""
     if isinstance(tree, kind):
         return replace(tree)
@@ -82,7 +81,11 @@ def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 def collect(tree: Any, kind: type) -> list[Any]:
     """Each ``kind`` among an operator's arguments or results, in order."""
     found: list[Any] = []
-    substitute(tree, kind, found.append)
+    for item in tree if type(tree) in (list, tuple) else [tree]:
+        if isinstance(item, kind):
+            found.append(item)
+        elif type(item) in (list, tuple, dict) and item:
+            found += collect([*item.values()] if type(item) is dict else item, kind)
     return found
 
 

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +66,29 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and torch._C._has_storage(tensor)
+    )
+
+
+class Traits(NamedTuple):
+    """What an operator's schema and tags say of it. Torch is slow to look these up."""
+
+    is_inert: bool  # It neither reads nor makes numbers.
+    is_view: bool
+    reshapes_in_place: bool
+    is_random: bool
+    has_dynamic_shape: bool
+
+
+@cache
+def traits(op: OpOverload) -> Traits:
+    tags, aten = op.tags, torch.ops.aten
+    return Traits(
+        op.namespace == "profiler" or op is aten.promote_types.default,
+        op.is_view or torch.Tag.inplace_view in tags,
+        torch.Tag.inplace_view in tags,
+        torch.Tag.nondeterministic_seeded in tags,
+        # A recording has no masks as indices.
+        torch.Tag.dynamic_output_shape in tags and op is not aten.index.Tensor,
     )
 
 
