@@ -1,12 +1,13 @@
 """Inference: objectives, the optimisation loop, and prediction."""
 
-from ppl.infer import autoguide, reparam
+from ppl.infer import autoguide, mcmc, reparam
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
+from ppl.infer.mcmc import HMC, MCMC, NUTS
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
-from ppl.infer.svi import SVI, SVIResult
+from ppl.infer.svi import SVI, EpochsResult, SVIResult
 from ppl.infer.trace_elbo import JitTrace_ELBO, Trace_ELBO
 from ppl.infer.trace_mean_field_elbo import JitTraceMeanField_ELBO, TraceMeanField_ELBO
 from ppl.infer.traceenum_elbo import JitTraceEnum_ELBO, TraceEnum_ELBO
@@ -15,7 +16,11 @@ from ppl.infer.util import enable_validation, is_validation_enabled
 
 __all__ = [
     "ELBO",
+    "HMC",
+    "MCMC",
+    "NUTS",
     "SVI",
+    "EpochsResult",
     "JitRenyiELBO",
     "JitTraceEnum_ELBO",
     "JitTraceGraph_ELBO",
@@ -34,5 +39,6 @@ __all__ = [
     "infer_discrete",
     "is_validation_enabled",
     "log_likelihood",
+    "mcmc",
     "reparam",
 ]

@@ -126,12 +126,15 @@ def sum_out(graph: EnumGraph, factors: list[Factor], scale: Tensor | float) -> I
         yield factor._replace(table=scale_and_mask(factor.table, scale))
 
 
-def graph_log_joint(graph: EnumGraph) -> Tensor:
-    """Returns the log density of a model that ran without an enumerated guide."""
+def _terms(graph: EnumGraph) -> list[Tensor]:
     groups, others = split_model(graph)
     tables = [f.table for group in groups for f in sum_out(graph, group.factors, group.scale)]
-    tables += [scaled(log_density(node.site), node.site) for node in others]
-    return sum_entries(tables)
+    return tables + [scaled(log_density(node.site), node.site) for node in others]
+
+
+def graph_log_joint(graph: EnumGraph) -> Tensor:
+    """Returns the log density of a model that ran without an enumerated guide."""
+    return sum_entries(_terms(graph))
 
 
 def trace_log_joint(trace: Trace, max_plate_nesting: int) -> Tensor:
@@ -150,6 +153,12 @@ def log_joint(model: Model, max_plate_nesting: int, /, *args: Any, **kwargs: Any
 
     Give the other latent sites their values first, with ``poutine.condition`` for instance.
     """
-    program = Program(model, None, args, kwargs, max_plate_nesting)
-    runs = (run._replace(unguided=frozenset()) for run in program.branches())
-    return graph_log_joint(EnumGraph(runs, max_plate_nesting))
+    return sum_entries(log_joint_terms(model, max_plate_nesting, args, kwargs))
+
+
+def log_joint_terms(
+    model: Model, nesting: int, args: tuple[Any, ...], kwargs: dict[str, Any], audit: bool = False
+) -> list[Tensor]:
+    """The tensors whose entries add up to :func:`log_joint`; ``audit`` checks the enumeration."""
+    branches = Program(model, None, args, kwargs, nesting).branches(audit=audit)
+    return _terms(EnumGraph((run._replace(unguided=frozenset()) for run in branches), nesting))

@@ -1,0 +1,112 @@
+"""A compiled function of one vector that other native code can call."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ppl.compiler.arguments import Arguments
+from ppl.compiler.errors import CompileError
+from ppl.compiler.lower import KEY
+from ppl.compiler.native.builder import I64, Function, Module
+from ppl.compiler.native.driver import Plan, Tiles, driver
+from ppl.compiler.native.engine import MachineCode
+from ppl.compiler.reach import Snapshot
+from ppl.compiler.trial import record_twice
+from ppl.compiler.variant import Variant
+
+
+@cache
+def _trampoline() -> tuple[int, MachineCode]:
+    """The address of ``evaluate(handle, argument, result)``, and the code that it lies in."""
+    module = Module()
+    function = Function(module, [(I64, 1)] * 3)
+    handle, argument, result = function.parameters
+    advance, plan, feed, feed_bytes, output, output_bytes = (
+        function.load(handle, word) for word in range(6)
+    )
+    function.call("memmove", [feed, argument, feed_bytes], I64, 1)
+    function.store(function.load(plan, Plan.BODY), plan, Plan.RESUME)
+    for word in (Plan.DONE, Plan.FAILED):
+        function.store(function.constant(0), plan, word)
+    function.call_address(advance, [plan])
+    function.call("memmove", [result, output, output_bytes], I64, 1)
+    name = module.define(function, function.load(plan, Plan.DONE))
+    code = MachineCode(str(module))
+    return code.address(name), code
+
+
+class Recording:
+    """A function from a vector to a vector, recorded at ``example``.
+
+    It must have been called before, so that whatever it builds lazily exists. ``context`` is
+    what it reads besides its own closure. Tensors among those must not change afterwards, since
+    the work that depends on them alone is done once.
+    """
+
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], example: Tensor, context: Sequence[object]
+    ) -> None:
+        self.argument = argument = example.clone()
+        self.snapshot = Snapshot([function, argument, *context])
+        self.recorder = record_twice(lambda: function(argument), _NO_ARGUMENTS, self.snapshot)
+        if any(storage.written for storage in self.recorder.tape.storages):
+            raise CompileError("it changes a tensor that outlives the call")
+
+
+_NO_ARGUMENTS = Arguments((), {}, {})
+
+
+class Entry:
+    """A recording as a program with memory of its own, for one thread at a time.
+
+    Native code calls ``address`` as ``evaluate(handle, argument, result)``, with the addresses
+    of the two vectors. It gets 0 if a guard failed: only the eager function then has the answer.
+    ``address`` is 0 if the program needs torch, and can be called from Python alone.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording  # It keeps the data alive.
+        snapshot = recording.snapshot
+        variant = Variant(recording.recorder, snapshot, [recording.argument], hoist=True)
+        variant.connect(_NO_ARGUMENTS, snapshot)
+        variant.calibrate()
+        self._program = program = variant.program
+        (output,) = recording.recorder.tape.outputs
+        self._feed = recording.argument.clone()
+        self._output = torch.empty(output.layout.shape, dtype=output.dtype, device="cpu")
+        self._key = torch.zeros((), dtype=torch.int64, device="cpu")
+        storage = recording.argument.untyped_storage()
+        source = next(region.source for region in snapshot.regions if region.storage is storage)
+        program.bind(source, self._feed.data_ptr())
+        program.bind(("output", 0), self._output.data_ptr())
+        if variant.is_random:
+            program.bind(KEY, self._key.data_ptr())
+        if not program.run(1):  # This also does the work that is done once.
+            raise CompileError("its compiled checks fail where the eager ones passed")
+        self.torch_operators = tuple(program.torch_operators)
+        words = [ctypes.cast(driver().advance, ctypes.c_void_p).value, program._plan_address]  # type: ignore[arg-type]
+        for tensor in (self._feed, self._output):
+            words += tensor.data_ptr(), tensor.nbytes
+        self._words = (ctypes.c_int64 * len(words))(*words)
+        self.handle = ctypes.addressof(self._words)
+        self.address = 0 if self.torch_operators else _trampoline()[0]
+
+    def __call__(self, argument: int, result: int) -> bool:
+        """Does from Python what ``evaluate`` does."""
+        plan = self._program._plan
+        ctypes.memmove(self._feed.data_ptr(), argument, self._feed.nbytes)
+        plan[Plan.RESUME], plan[Plan.FAILED] = plan[Plan.BODY], 0
+        committed = self._program.run(1)
+        ctypes.memmove(result, self._output.data_ptr(), self._output.nbytes)
+        return bool(committed)
+
+    def stay_on_one_thread(self) -> None:
+        """Keeps large loops off torch's thread pool, for callers that have threads of their own."""
+        plan = self._program._plan
+        for task in range(plan[Plan.BODY], plan[Plan.FIXED_PATCHES], 16):
+            function, table = (ctypes.c_int64 * 2).from_address(task)
+            if function == driver().run_tiles:
+                ctypes.c_int64.from_address(table + 8 * Tiles.PARALLEL_FOR).value = 0

@@ -1,0 +1,85 @@
+"""What is wrong with a finished run, in plain words."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_R_HAT = 1.01
+MIN_ESS_PER_CHAIN = 100
+_MIN_FLOATS_PER_SD = 16
+
+
+class ConvergenceWarning(UserWarning):
+    """The draws of an MCMC run may not represent the posterior."""
+
+
+def entry_name(site: str, index: tuple[int, ...]) -> str:
+    return f"{site}[{','.join(map(str, index))}]" if index else site
+
+
+def _worst(values: Mapping[str, Tensor]) -> tuple[float, str]:
+    """The largest entry that is not NaN, and its name."""
+    worst = -math.inf, ""
+    for site, tensor in values.items():
+        if tensor.numel():
+            flat = torch.where(tensor.isnan(), -math.inf, tensor).reshape(-1)
+            index = np.unravel_index(int(flat.argmax()), tensor.shape)
+            worst = max(worst, (float(flat.max()), entry_name(site, tuple(map(int, index)))))
+    return worst
+
+
+def transition_problems(stats: Mapping[str, Tensor]) -> Iterator[str]:
+    """The faults that show in the statistics of the transitions, grouped by chain."""
+    total = stats["diverging"].numel()
+    if count := int(stats["diverging"].sum()):
+        yield (
+            f"{count} of {total} draws ended in a divergence, so the sampler may have missed a part "
+            "of the posterior. Raise target_accept_prob, or reparameterise the model, as with "
+            "LocScaleReparam for a hierarchical prior."
+        )
+    if count := int(stats["reached_max_treedepth"].sum()):
+        yield (
+            f"{count} of {total} draws reached the maximum tree depth before they turned back, "
+            "which makes the chains slow. Raise max_tree_depth, try full_mass=True, or "
+            "reparameterise the model."
+        )
+    if stuck := (~stats["accepted"].any(1)).nonzero()[:, 0].tolist():
+        yield f"The chains {stuck} never moved. Warm up for longer, or lower the step size."
+
+
+def mixing_problems(
+    samples: Mapping[str, Tensor], diagnostics: Mapping[str, Mapping[str, Tensor]]
+) -> Iterator[str]:
+    """The faults that show in the draws, grouped by chain."""
+    if not samples:
+        return
+    chains, draws = next(iter(samples.values())).shape[:2]
+    r_hat, name = _worst({site: x["r_hat"] for site, x in diagnostics.items()})
+    if r_hat > MAX_R_HAT:
+        yield (
+            f"R-hat is {r_hat:.3f} for {name}, above {MAX_R_HAT}: the chains, or their halves, "
+            "disagree. Run them for longer, and look for several modes."
+        )
+    sizes = {site: -x["n_eff"].minimum(x["ess_tail"]) for site, x in diagnostics.items()}
+    size, name = _worst(sizes)
+    if draws < 4:
+        yield f"A chain of {draws} draws is too short to have an effective sample size."
+    elif -size < MIN_ESS_PER_CHAIN * chains:
+        yield (
+            f"The effective sample size (ESS) is only {-size:.0f} for {name}, below "
+            f"{MIN_ESS_PER_CHAIN} a chain, so its summaries are noisy. Take more draws."
+        )
+    for site, x in samples.items():
+        if not x.isfinite().all():
+            yield f"Site {site!r} has draws that are not finite. Is the posterior proper?"
+        elif x.dtype == torch.float32 and chains * draws > 1 and x.numel():
+            spread, centre = torch.std_mean(x.double(), (0, 1))
+            floor = _MIN_FLOATS_PER_SD * torch.finfo(x.dtype).eps * centre.abs()
+            if ((spread > 0) & (spread < floor) & ((centre.abs() - 1).abs() > floor)).any():
+                yield (
+                    f"The posterior of site {site!r} is too narrow for float32 to resolve. Centre "
+                    "it, or use torch.set_default_dtype(torch.float64) and float64 data."
+                )

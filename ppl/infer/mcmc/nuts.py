@@ -1,0 +1,56 @@
+"""The No-U-Turn sampler."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
+from ppl.infer.mcmc.density import Params
+from ppl.infer.mcmc.hmc import HMC, FullMass, check_count
+from ppl.infer.mcmc.problem import Transforms
+from ppl.infer.program import Model
+
+__all__ = ["NUTS"]
+
+_DEEPEST = 60  # Steps are counted in 64 bits.
+
+
+class NUTS(HMC):
+    """HMC that doubles each trajectory until it turns back, or ``max_tree_depth`` times.
+
+    :param use_multinomial_sampling: False picks the draw by slice sampling instead.
+
+    The other arguments are those of :class:`HMC`.
+    """
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        potential_fn: Callable[[Params], Tensor] | None = None,
+        step_size: float = 1,
+        adapt_step_size: bool = True,
+        adapt_mass_matrix: bool = True,
+        full_mass: FullMass = None,
+        use_multinomial_sampling: bool = True,
+        transforms: Transforms | None = None,
+        max_plate_nesting: int | None = None,
+        jit_compile: bool | None = None,
+        jit_options: dict[str, Any] | None = None,
+        ignore_jit_warnings: bool = False,
+        target_accept_prob: float = 0.8,
+        max_tree_depth: int = 10,
+        init_strategy: InitFn = init_to_uniform,
+    ) -> None:
+        check_count("max_tree_depth", max_tree_depth, 1)
+        super().__init__(
+            *(model, potential_fn, step_size, None, None, adapt_step_size, adapt_mass_matrix),
+            *(full_mass, transforms, max_plate_nesting, jit_compile, jit_options),
+            *(ignore_jit_warnings, target_accept_prob, init_strategy),
+        )
+        self._tuning = replace(
+            self._tuning,
+            max_depth=min(max_tree_depth, _DEEPEST),
+            slices=not use_multinomial_sampling,
+        )

@@ -1,0 +1,255 @@
+"""Running chains: ppl's own kernels side by side, and any other kernel one chain at a time."""
+
+import contextvars
+import math
+import os
+import queue
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl.compiler import Report
+from ppl.infer import ranks
+from ppl.infer.mcmc.chain import Chain, draw_key
+from ppl.infer.mcmc.density import Params
+from ppl.infer.mcmc.hmc import HMC, chain_diagnostics
+from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
+from ppl.infer.mcmc.problem import Transforms
+from ppl.infer.mcmc.start import split_by_chain
+from ppl.infer.mcmc.state import Stat
+from ppl.infer.mcmc.target import Evaluator, Target
+from ppl.util import user_stacklevel
+
+Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]
+
+_ROUND_SECONDS = 0.1
+
+
+class Plan(NamedTuple):
+    """The arguments of ``MCMC`` and of its ``run``."""
+
+    warmup_steps: int
+    num_samples: int
+    num_chains: int
+    initial_params: Params | None
+    transforms: Transforms | None
+    hook: Hook | None
+    shows_progress: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def steps(self) -> int:
+        return self.warmup_steps + self.num_samples
+
+    def call_hook(
+        self, kernel: MCMCKernel, params: dict[str, Tensor], chain: int, step: int
+    ) -> None:
+        if self.hook is not None:
+            is_warm = step >= self.warmup_steps
+            stage = ("Sample" if is_warm else "Warmup") + f" [{chain}]" * (self.num_chains > 1)
+            self.hook(kernel, params, stage, step - is_warm * self.warmup_steps)
+
+
+class Outcome(NamedTuple):
+    """What one chain has produced after its warm-up."""
+
+    draws: dict[str, Tensor]  # Unconstrained.
+    stats: np.ndarray | None  # A row of Stat for each draw.
+    diagnostics: dict[str, Any]
+
+
+class _Bar:
+    """One progress bar for all chains."""
+
+    def __init__(self, plan: Plan, chains: int) -> None:
+        self._bar, self._warmup_steps = None, plan.warmup_steps
+        if plan.shows_progress:
+            from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
+
+            self._bar = tqdm(total=chains * plan.steps, desc="Warmup", unit="step")
+
+    def show(self, done: int, slowest: int, details: dict[str, str] | None) -> None:
+        if self._bar is not None:
+            stage = "Warmup" if slowest < self._warmup_steps else "Sample"
+            self._bar.set_description(stage, refresh=False)
+            self._bar.set_postfix(details, refresh=False)
+            self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class HamiltonianRun:
+    """Advances all chains in short rounds, so that a stop leaves each with its share of draws."""
+
+    def __init__(self, kernel: HMC, plan: Plan) -> None:
+        self._kernel, self._plan = kernel, plan
+        self._problem = kernel._pose(
+            plan.args, plan.kwargs, plan.num_chains, plan.initial_params, plan.transforms
+        )
+        self.transforms: Transforms = self._problem.transforms
+        self.report = Report()
+        self._starts = [(draw_key(), start) for start in self._problem.starts]
+        self._chains: dict[int, Chain] = {}
+
+    def follow_first_rank(self) -> None:
+        """Takes rank 0's starts and streams, so that no chain depends on which rank runs it."""
+        self._starts = ranks.broadcast(self._starts)
+
+    def run(self, numbers: Sequence[int]) -> None:
+        kernel, plan, space = self._kernel, self._plan, self._kernel._space
+        if not numbers:
+            return
+        chains = {
+            number: kernel._new_chain(*self._starts[number], plan.warmup_steps, plan.num_samples)
+            for number in numbers
+        }
+        log_density = self._problem.log_density
+        self._target = Target(
+            lambda flat: log_density(space.unflatten(flat)),
+            space.flatten(self._starts[0][1]),
+            kernel._jit_compile is not False,
+        )
+        self._chains, self.report, kernel._chain = chains, self._target.report, chains[numbers[0]]
+        if kernel._warns_if_eager and not self.report.compiled:
+            message = f"MCMC runs the model eagerly, which is slow, because {self.report.reason}."
+            warnings.warn(message, stacklevel=user_stacklevel())
+        threads = min(len(chains), _cores()) if self.report.compiled and not plan.hook else 1
+        with closing(_Bar(plan, len(chains))) as bar, ThreadPoolExecutor(threads) as pool:
+            # A short run is over before further threads could have their programs.
+            rounds_alone = 1 + int(self.report.compile_seconds / 2 / _ROUND_SECONDS)
+            while active := [n for n, chain in chains.items() if chain.done < plan.steps]:
+                if plan.hook is not None:
+                    self._step_with_hook(active)
+                elif rounds_alone > 0 or min(threads, len(active)) == 1:
+                    for number in active:
+                        seconds = _ROUND_SECONDS / len(active)
+                        chains[number].advance(self._target.evaluators[0], seconds, plan.steps)
+                else:
+                    self._advance_in_threads(pool, min(threads, len(active)), active)
+                rounds_alone -= 1
+                done = [chain.done for chain in chains.values()]
+                bar.show(sum(done), min(done), self._details() if plan.shows_progress else None)
+
+    def outcomes(self) -> dict[int, Outcome]:
+        return {
+            number: Outcome(
+                self._kernel._space.unflatten(torch.from_numpy(chain.draws)),
+                chain.kept_stats,
+                chain_diagnostics(chain.kept_stats),
+            )
+            for number, chain in self._chains.items()
+        }
+
+    def _details(self) -> dict[str, str]:
+        count = sum(chain.kept_stats[:, Stat.diverging].sum() for chain in self._chains.values())
+        return self._kernel.logging() | {"divergences": f"{count:.0f}"}
+
+    def _step_with_hook(self, active: Sequence[int]) -> None:
+        kernel = self._kernel
+        for number in active:
+            kernel._chain = chain = self._chains[number]
+            chain.advance(self._target.evaluators[0], math.inf, chain.done + 1)
+            params = kernel._space.unflatten(torch.tensor(chain.position, device="cpu"))
+            self._plan.call_hook(kernel, params, number, chain.done - 1)
+
+    def _advance_in_threads(
+        self, pool: ThreadPoolExecutor, threads: int, active: Sequence[int]
+    ) -> None:
+        self._target.spread(threads)
+        idle: queue.SimpleQueue[Evaluator] = queue.SimpleQueue()
+        for evaluator in self._target.evaluators:
+            idle.put(evaluator)
+
+        def advance(chain: Chain, seconds: float) -> None:
+            evaluator = idle.get()
+            try:
+                chain.advance(evaluator, seconds, self._plan.steps)
+            finally:
+                idle.put(evaluator)
+
+        # Chains that lag get a thread first, and the rest wait for the next round.
+        chosen = sorted((self._chains[n] for n in active), key=lambda chain: chain.done)[:threads]
+        # A copy of the context carries a private parameter store into the thread.
+        jobs = [
+            pool.submit(contextvars.copy_context().run, advance, chain, _ROUND_SECONDS)
+            for chain in chosen
+        ]
+        for job in jobs:
+            job.result()
+
+
+class KernelRun:
+    """Drives a kernel through the methods of :class:`MCMCKernel`."""
+
+    def __init__(self, kernel: MCMCKernel, plan: Plan) -> None:
+        self._kernel, self._plan = kernel, plan
+        self.report = Report(reason="the kernel has a sample method of its own")
+        self._draws: dict[int, list[dict[str, Tensor]]] = {}
+        self._diagnostics: dict[int, dict[str, Any]] = {}
+        self._seeds = [draw_key() for _ in range(plan.num_chains)]
+
+    @property
+    def transforms(self) -> Transforms:
+        return self._plan.transforms or getattr(self._kernel, "transforms", None) or {}
+
+    def follow_first_rank(self) -> None:
+        self._seeds = ranks.broadcast(self._seeds)
+
+    def run(self, numbers: Sequence[int]) -> None:
+        kernel, plan = self._kernel, self._plan
+        own_start = kernel.initial_params
+        given = own_start if plan.initial_params is None else plan.initial_params
+        starts = given and split_by_chain(given, plan.num_chains)
+        with closing(_Bar(plan, len(numbers))) as bar, torch.random.fork_rng():
+            for number in numbers:
+                torch.manual_seed(self._seeds[number])
+                try:
+                    kernel.initial_params = starts[number] if starts else None
+                    self._run_chain(number, bar)
+                finally:
+                    kernel.initial_params = own_start
+                    kernel.cleanup()
+
+    def _run_chain(self, number: int, bar: _Bar) -> None:
+        kernel, plan, earlier = self._kernel, self._plan, len(self._draws)
+        kernel.setup(plan.warmup_steps, *plan.args, **plan.kwargs)
+        params = kernel.initial_params
+        if params is None:
+            raise ValueError(
+                f"{type(kernel).__name__}.setup() left initial_params unset. Set it there, or pass "
+                "MCMC(initial_params=...)."
+            )
+        draws = self._draws[number] = []
+        for step in range(plan.steps):
+            if step == plan.warmup_steps:
+                kernel.end_warmup()
+            params = kernel.sample(params)
+            if step >= plan.warmup_steps:
+                draws.append({name: value.detach().clone() for name, value in params.items()})
+            plan.call_hook(kernel, params, number, step)
+            bar.show(earlier * plan.steps + step + 1, step + 1, kernel.logging())
+        self._diagnostics[number] = kernel.diagnostics()
+
+    def outcomes(self) -> dict[int, Outcome]:
+        return {
+            number: Outcome(
+                {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]},
+                None,
+                self._diagnostics.get(number, {}),
+            )
+            for number, draws in self._draws.items()
+            if draws
+        }
