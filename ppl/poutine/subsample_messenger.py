@@ -11,6 +11,7 @@ from torch import Tensor
 from ppl.distributions.score_parts import ScoreParts
 from ppl.ops.sampling import sample_indices
 from ppl.poutine.indep_messenger import IndepMessenger
+from ppl.poutine.labels import Labels, as_labels, positions
 from ppl.poutine.observations import as_tensor
 from ppl.poutine.runtime import Message, apply_stack, new_message
 
@@ -29,11 +30,13 @@ class _Subsample:
         subsample_size: int | None,
         device: torch.device | str | None = None,
         explicit: bool = False,
+        labels: Labels | None = None,
     ) -> None:
         self.size = size
         self.subsample_size = subsample_size
         self.device = device
         self.explicit = explicit
+        self.labels = labels
         self.whole_range: Tensor | None = None  # The draw, if it was all of range(size).
 
     def sample(self) -> Tensor:
@@ -57,9 +60,13 @@ def share_index(source: Message, msg: Message) -> str | None:
     fn, index = msg["fn"], source["value"]
     if fn.size != source["fn"].size:
         return f"with sizes {source['fn'].size} and {fn.size}"
+    if fn.labels is not None and source["fn"].labels not in (None, fn.labels):
+        return "with different labels"
     if fn.subsample_size not in (None, len(index)):
         return f"with minibatches of {len(index)} and {fn.subsample_size} rows"
     if not fn.explicit:
+        if fn.labels is not None and source["fn"].labels is None:  # A guide's plate needs none.
+            source["fn"].labels = fn.labels
         msg["fn"], msg["value"], msg["done"] = source["fn"], index, True
     elif not _equal(index, msg["value"]):
         return "with an explicit subsample= that differs from the rows drawn first"
@@ -115,9 +122,19 @@ class SubsampleMessenger(IndepMessenger):
         dim: int | None = None,
         use_cuda: bool | None = None,
         device: torch.device | str | None = None,
+        *,
+        labels: Iterable[Any] | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A plate's first argument is its name, but got {name!r}.")
+        self.labels = None if labels is None else as_labels(labels, f"Plate {name!r}")
+        if self.labels is not None:
+            if size is not None and _count(name, "size", size) != len(self.labels):
+                raise ValueError(
+                    f"Plate {name!r} has size {size} but {len(self.labels)} labels. Leave the size "
+                    "out, and the labels will set it."
+                )
+            size = len(self.labels)
         if use_cuda is not None and device is None:
             device = "cuda" if use_cuda else "cpu"
         super().__init__(name, -1 if size is None else _count(name, "size", size), dim, device)
@@ -126,6 +143,16 @@ class SubsampleMessenger(IndepMessenger):
             self._draw_index(subsample_size, subsample)
         elif subsample_size is not None or subsample is not None:
             raise ValueError(f"Plate {name!r} needs its full size in order to subsample.")
+
+    def index(self, column: Iterable[Any]) -> Tensor:
+        """The position among the plate's labels of each label in ``column``.
+
+        A label that the plate lacks is an error.
+        """
+        if self.labels is None:
+            raise ValueError(f"Plate {self.name!r} has no labels to look up. Give it labels=.")
+        index = positions(column, self.labels, f"Plate {self.name!r}")
+        return index if self.device is None else index.to(self.device)
 
     def _draw_index(self, count: int | None, subsample: Any) -> None:
         if count is not None:
@@ -139,7 +166,7 @@ class SubsampleMessenger(IndepMessenger):
                 )
         elif count is not None:
             count = min(count, self.size)
-        fn = _Subsample(self.size, count, self.device, explicit=subsample is not None)
+        fn = _Subsample(self.size, count, self.device, subsample is not None, self.labels)
         msg = new_message("sample", self.name, fn, value=subsample)
         apply_stack(msg)
         self._indices = msg["value"]
