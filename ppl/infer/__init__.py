@@ -1,12 +1,15 @@
 """Inference: objectives, the optimisation loop, and prediction."""
 
 from ppl.infer import autoguide, mcmc, reparam
+from ppl.infer.abstract_infer import EmpiricalMarginal, TracePosterior
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
+from ppl.infer.importance import Importance
 from ppl.infer.mcmc import HMC, MCMC, NUTS
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
+from ppl.infer.smcfilter import SMCFilter
 from ppl.infer.svi import SVI, EpochsResult, SVIResult
 from ppl.infer.trace_elbo import JitTrace_ELBO, Trace_ELBO
 from ppl.infer.trace_mean_field_elbo import JitTraceMeanField_ELBO, TraceMeanField_ELBO
@@ -20,7 +23,9 @@ __all__ = [
     "MCMC",
     "NUTS",
     "SVI",
+    "EmpiricalMarginal",
     "EpochsResult",
+    "Importance",
     "JitRenyiELBO",
     "JitTraceEnum_ELBO",
     "JitTraceGraph_ELBO",
@@ -28,10 +33,12 @@ __all__ = [
     "JitTrace_ELBO",
     "Predictive",
     "RenyiELBO",
+    "SMCFilter",
     "SVIResult",
     "TraceEnum_ELBO",
     "TraceGraph_ELBO",
     "TraceMeanField_ELBO",
+    "TracePosterior",
     "Trace_ELBO",
     "autoguide",
     "config_enumerate",

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ppl import settings
 from ppl.compiler import CompileError
 from ppl.compiler.function import Args, CompiledFunction, Kwargs
 from ppl.compiler.reach import Snapshot
+from ppl.infer.step_diagnosis import is_finite
 from ppl.infer.stepper import Evaluation, Stepper
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store
@@ -24,12 +26,33 @@ class _Done(NamedTuple):
     loss: Tensor
 
 
-class _NotFinite(Exception):
+class NotFinite(Exception):
     """Leaves a recorded step before its update."""
 
     def __init__(self, evaluation: Evaluation) -> None:
         super().__init__("the loss or a gradient is not finite")
         self.evaluation = evaluation
+
+
+def require_finite(evaluation: Evaluation) -> None:
+    """Raises :class:`NotFinite`, by tests that become guards of a compiled step."""
+    tensors = evaluation.loss.detach(), *evaluation.grads
+    if not all(is_finite(t) if t.is_sparse else (t.abs() < math.inf).all() for t in tensors):
+        raise NotFinite(evaluation)
+
+
+def program_state(svi: Stepper) -> list[object]:
+    """Whatever the loss and its gradient read, besides their arguments."""
+    return [
+        svi.model,
+        svi.guide,
+        svi._differentiable_loss,
+        svi.loss_and_grads,
+        get_param_store(),
+        HANDLER_STACK.get(),
+        settings.validation_enabled(),
+        settings.module_local_params(),
+    ]
 
 
 class CompiledStep(CompiledFunction):
@@ -41,24 +64,30 @@ class CompiledStep(CompiledFunction):
         super().__init__()
         # A proxy, so that dropping the SVI object frees its programs without waiting for the GC.
         self._svi: Stepper = weakref.proxy(svi)
+        # Ctrl-C during native code is raised once the step is committed but not yet counted.
+        # Holding it back would slow every step, so the recorded step keeps a count of its own.
+        self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
 
     def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
         """Takes one step, compiled if it can be, and returns its loss."""
         svi = self._svi
         try:
             result = self(args, kwargs, strict)
-        except _NotFinite as stop:
+            if isinstance(result, Tensor):
+                self._count(1)
+                return result
+        except NotFinite as stop:
             if self.report.compilations == 0:
                 self.refuse(str(stop))
             return svi._complete(stop.evaluation, args, kwargs)
-        if isinstance(result, Tensor):
-            svi._count(1)
-            return result
+        except KeyboardInterrupt:
+            self._count(int(self._updates) - self._counted)
+            raise
         if isinstance(result, _Done):
             return result.loss
         loss, params, grads = result
         with DeferInterrupt():
-            svi._update(params, grads, args, kwargs)
+            svi._update(params, grads, partial(svi._again, args, kwargs))
             svi._count(1)
         return loss
 
@@ -79,8 +108,12 @@ class CompiledStep(CompiledFunction):
                 return None
             with DeferInterrupt():
                 losses = self.run(call, limit, weights)
-                self._svi._count(len(losses))
+                self._count(len(losses))
             return losses
+
+    def _count(self, steps: int) -> None:
+        self._svi.step_count, self._counted = self._svi.step_count + steps, self._counted + steps
+        self._svi._has_run = True
 
     def _kl_weights(self, steps: int) -> list[Tensor] | None:
         """The schedule's next weights, if there is one; None if any is not valid."""
@@ -98,17 +131,7 @@ class CompiledStep(CompiledFunction):
 
     def context(self) -> list[object]:
         svi = self._svi
-        return [
-            svi.model,
-            svi.guide,
-            svi._differentiable_loss,
-            svi.loss_and_grads,
-            svi.optim if svi.optim.recordable else None,
-            get_param_store(),
-            HANDLER_STACK.get(),
-            settings.validation_enabled(),
-            settings.module_local_params(),
-        ]
+        return [*program_state(svi), svi.optim if svi.optim.recordable else None, self._updates]
 
     def function(self, /, *args: Any, **kwargs: Any) -> Any:
         svi = self._svi
@@ -118,20 +141,21 @@ class CompiledStep(CompiledFunction):
         loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
         if loss.dim():
             raise CompileError("the loss is a tuple")
-        if not all((tensor.abs() < math.inf).all() for tensor in (loss, *grads)):
-            raise _NotFinite(evaluation)
+        require_finite(evaluation)
         if not svi.optim.recordable:
             return loss, params, grads
-        svi.optim.update(params, grads)
+        with DeferInterrupt():
+            svi.optim.update(params, grads)
+            self._updates.add_(1)
         return loss
 
     def eager(self, args: Args, kwargs: Kwargs) -> _Done:
         return self.finish(self._svi._evaluate(args, kwargs), args, kwargs)
 
     def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
-        evaluation = self._svi._evaluate(args, kwargs)
+        evaluation = self._svi._evaluate(args, kwargs, survey=True)
         if not evaluation.is_finite():
-            raise _NotFinite(evaluation)
+            raise NotFinite(evaluation)
         if self._svi.optim.recordable:
             self._svi.optim.prepare(evaluation.params)
         return evaluation

@@ -12,11 +12,14 @@ _LOSSES_SHOWN = 200
 
 
 class Progress:
-    """Collects ``total`` losses. ``stride`` is how many steps to take before reporting again."""
+    """Collects losses, ``total`` of them if that is known.
 
-    def __init__(self, total: int, show: bool) -> None:
-        self.total, self.done, self.stride = total, 0, 1
-        self.losses = torch.empty(0)
+    ``stride`` is how many steps to take before reporting again, and ``label`` heads the bar.
+    """
+
+    def __init__(self, total: int | None, show: bool) -> None:
+        self.total, self.done, self.stride, self.label = total, 0, 1, ""
+        self._losses = torch.empty(0, device="cpu")
         self._bar = None
         if show:
             from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
@@ -32,13 +35,21 @@ class Progress:
             self._show()
             self._bar.close()
 
+    @property
+    def losses(self) -> Tensor:
+        return self._losses[: self.done]
+
     def add(self, losses: Tensor) -> None:
         """Takes the losses of the latest steps."""
-        if not self.done:
-            self.losses = losses.new_empty((self.total, *losses.shape[1:]))
-        self.losses[self.done : self.done + len(losses)] = losses
-        self.done += len(losses)
-        now = perf_counter()
+        done = self.done + len(losses)
+        if done > len(self._losses):
+            room = self.total if self.total and self.total >= done else 2 * done
+            grown = losses.new_empty((room, *losses.shape[1:]))
+            if self.done:
+                grown[: self.done] = self.losses
+            self._losses = grown
+        self._losses[self.done : done] = losses
+        self.done, now = done, perf_counter()
         growth = min(_SECONDS_BETWEEN_UPDATES / max(now - self._added, 1e-9), _MAX_GROWTH)
         self.stride, self._added = max(int(len(losses) * growth), 1), now
         if now - self._shown >= _SECONDS_BETWEEN_UPDATES / 2:
@@ -47,6 +58,7 @@ class Progress:
 
     def _show(self) -> None:
         if self._bar is not None and self.done:
-            recent = self.losses[max(self.done - _LOSSES_SHOWN, 0) : self.done]
+            recent = self.losses[-_LOSSES_SHOWN:]
+            self._bar.set_description(self.label, refresh=False)
             self._bar.set_postfix_str(f"loss {recent.mean().item():.6g}", refresh=False)
             self._bar.update(self.done - self._bar.n)

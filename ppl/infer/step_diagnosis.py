@@ -66,7 +66,7 @@ def blame_gradient(sites: Sequence[Message], params: Sequence[Tensor]) -> str:
 
 def _densities(sites: Sequence[Message]) -> list[tuple[str, Tensor]]:
     densities = []
-    with settings.context(validate=False):
+    with settings.suspend_validation():
         for site in sites:
             try:
                 log_prob = masked_log_prob(

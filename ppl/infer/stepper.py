@@ -5,6 +5,7 @@ import numbers
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +18,12 @@ from ppl.infer.elbo import ELBO
 from ppl.infer.step_diagnosis import is_finite, listing
 from ppl.optim import PyroOptim
 from ppl.optim.interrupts import DeferInterrupt
-from ppl.params.param_store import watch_declarations
+from ppl.params.declarations import watch_declarations
 from ppl.util import user_stacklevel
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Gradients = tuple[Tensor, list[Tensor], list[Tensor]]  # A loss, leaves and their gradients.
 
 
 class Evaluation(NamedTuple):
@@ -61,9 +63,10 @@ class Stepper(Opaque):
         self.step_count = 0
         self._skipped = 0
         self._has_run = False
-        # Learnt at the first step: the leaves that get gradients but are not ours to update,
+        # Learnt by surveys: the leaves that get gradients but are not ours to update,
         # and whether a torch optimizer waits for those gradients.
-        self._outside_leaves: list[weakref.ref[Tensor]] | None = None
+        self._outside_leaves: list[weakref.ref[Tensor]] = []
+        self._next_survey = 0
         self._feeds_other_optimizer = False
 
     def _fit(self) -> svi_checkpoint.Fit:
@@ -104,16 +107,23 @@ class Stepper(Opaque):
         params = [leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None]
         return Evaluation(loss, params, [g for g in grads if g is not None], capture, rng_state)
 
-    def _evaluate(self, args: Args, kwargs: Kwargs) -> Evaluation:
-        """Like :meth:`_gradients`, but at first also looks for tensors that a step leaves out."""
-        if self._outside_leaves is not None:
+    def _evaluate(self, args: Args, kwargs: Kwargs, survey: bool = False) -> Evaluation:
+        """Like :meth:`_gradients`, but now and then also looks for tensors that a step leaves out.
+
+        A program may take up a network late, so surveys go on, at ever longer intervals.
+        """
+        if self.step_count < self._next_survey and not survey:
             return self._gradients(args, kwargs)
         with watch_declarations() as declared:
             evaluation = self._gradients(args, kwargs)
         capture = evaluation.capture
         leaves = step_diagnosis.outside_leaves(evaluation.loss, capture.sites, capture.names)
-        self._feeds_other_optimizer, forgotten = step_diagnosis.survey_leaves(leaves, declared)
-        self._outside_leaves = [weakref.ref(leaf) for leaf in leaves]
+        self._next_survey = 2 * self.step_count + 1
+        known = {id(ref()) for ref in self._outside_leaves}
+        leaves = [leaf for leaf in leaves if id(leaf) not in known]
+        is_awaited, forgotten = step_diagnosis.survey_leaves(leaves, declared)
+        self._feeds_other_optimizer |= is_awaited
+        self._outside_leaves += map(weakref.ref, leaves)
         if forgotten:
             warnings.warn(
                 f"The loss depends on trainable tensors that no optimizer holds, so they will not "
@@ -129,28 +139,32 @@ class Stepper(Opaque):
         healthy = evaluation.is_finite()
         with DeferInterrupt():
             if healthy:
-                self._update(evaluation.params, evaluation.grads, args, kwargs)
+                again = partial(self._again, args, kwargs)
+                self._update(evaluation.params, evaluation.grads, again)
             self._count(1)
         if not healthy:
-            self._report_skip(evaluation, args, kwargs)
+            self._warn_of_skip(self._explain_skip(evaluation, args, kwargs))
         return evaluation.loss.detach()
 
     def _count(self, steps: int) -> None:
         self.step_count += steps
         self._has_run = True
 
+    def _again(self, args: Args, kwargs: Kwargs) -> Gradients:
+        return self._gradients(args, kwargs)[:3]
+
     def _update(
-        self, params: list[Tensor], grads: list[Tensor], args: Args, kwargs: Kwargs
+        self, params: list[Tensor], grads: list[Tensor], again: Callable[[], Gradients]
     ) -> None:
         if type(self.optim).__call__ is PyroOptim.__call__ and not self.optim._needs_closure:
             self.optim.update(params, grads)
             return
 
         def closure() -> Tensor:
-            again = self._gradients(args, kwargs)
-            for param, grad in zip(again.params, again.grads, strict=True):
-                param.grad = grad
-            return again.loss.detach()
+            loss, leaves, slopes = again()
+            for leaf, slope in zip(leaves, slopes, strict=True):
+                leaf.grad = slope
+            return loss.detach()
 
         try:  # Pyro's protocol, which subclasses override.
             for param, grad in zip(params, grads, strict=True):
@@ -160,16 +174,20 @@ class Stepper(Opaque):
             for param in params:
                 param.grad = None
 
-    def _report_skip(self, evaluation: Evaluation, args: Args, kwargs: Kwargs) -> None:
-        loss, params, grads, capture, rng_state = evaluation
-        bad = [param for param, grad in zip(params, grads, strict=True) if not is_finite(grad)]
+    def _warn_of_skip(self, explanation: str) -> None:
         self._skipped += 1
-        for ref in self._outside_leaves or ():  # The user's own optimizer must skip as well.
+        for ref in self._outside_leaves:  # The user's own optimizer must skip as well.
             if (leaf := ref()) is not None and leaf.grad is not None and not is_finite(leaf.grad):
                 leaf.grad = None
         # Python shows a text once, so the count appears only in powers of ten.
         tally = 10 ** (len(str(self._skipped)) - 1)
-        report = ["SVI skipped an update." if tally == 1 else f"SVI has skipped {tally}+ updates."]
+        lead = "SVI skipped an update." if tally == 1 else f"SVI has skipped {tally}+ updates."
+        warnings.warn(f"{lead} {explanation}", RuntimeWarning, stacklevel=user_stacklevel())
+
+    def _explain_skip(self, evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str:
+        loss, params, grads, capture, rng_state = evaluation
+        bad = [param for param, grad in zip(params, grads, strict=True) if not is_finite(grad)]
+        report = []
         if not is_finite(loss):
             report += [f"The loss is {loss.tolist()}.", step_diagnosis.blame_density(capture.sites)]
         if bad:
@@ -180,7 +198,7 @@ class Stepper(Opaque):
                 report.append(step_diagnosis.blame_gradient(capture.sites, bad))
         elif is_finite(loss) and rng_state is not None:
             report.append(self._retrace_gradient(bad, rng_state, args, kwargs))
-        warnings.warn(" ".join(filter(None, report)), RuntimeWarning, stacklevel=user_stacklevel())
+        return " ".join(filter(None, report))
 
     def _retrace_gradient(
         self, bad: list[Tensor], rng_state: Tensor, args: Args, kwargs: Kwargs

@@ -1,9 +1,9 @@
 """Stochastic variational inference."""
 
-import numbers
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -12,20 +12,17 @@ import torch
 from torch import Tensor
 
 from ppl.compiler import Report
-from ppl.infer import svi_checkpoint
+from ppl.infer import agreement, epochs, ranks, svi_checkpoint
 from ppl.infer.compiled_step import CompiledStep
 from ppl.infer.elbo import ELBO
-from ppl.infer.progress import Progress
+from ppl.infer.parallel_step import ParallelStep
+from ppl.infer.run import Run, RunOptions, check_count
 from ppl.infer.stepper import Args, Kwargs, Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store
 
-__all__ = ["SVI", "SVIResult"]
-
-# Compiling costs about as much as this many eager steps. The choice is not made by the clock,
-# because the two paths draw different numbers from one seed.
-_STEPS_WORTH_COMPILING = 200
+__all__ = ["SVI", "EpochsResult", "SVIResult"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +33,14 @@ class SVIResult(Report):
     """One for each step, from before its update."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class EpochsResult(SVIResult):
+    """What :meth:`SVI.run_epochs` did."""
+
+    epoch_losses: Tensor
+    """The mean of ``losses`` over each epoch that took a step."""
+
+
 class SVI(Stepper):
     """Fits the parameters of ``model`` and ``guide`` by gradient steps on ``loss``.
 
@@ -44,6 +49,9 @@ class SVI(Stepper):
         differentiable scalar.
     :param loss_and_grads: a function like ``loss`` that also calls ``backward``, for steps to use.
     :param num_samples: deprecated in Pyro, like ``num_steps``; use ``Predictive`` and ``run``.
+    :param distributed: averages each step's gradient over the ranks of ``torch.distributed``, each
+        of which estimates the whole loss from its own shard. All ranks must then make the same
+        calls of ``step``, ``run``, ``run_epochs`` and ``load``.
     """
 
     def __init__(
@@ -55,6 +63,8 @@ class SVI(Stepper):
         loss_and_grads: Callable[..., Any] | None = None,
         num_samples: int = 0,
         num_steps: int = 0,
+        *,
+        distributed: bool = False,
     ) -> None:
         _check_arguments(model, guide, optim, loss_and_grads if loss is None else loss)
         if num_samples or num_steps:
@@ -67,6 +77,9 @@ class SVI(Stepper):
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self._loaded: svi_checkpoint.Loaded | None = None
         self._is_jit = isinstance(loss, ELBO) and loss.jit
+        self._is_distributed = distributed
+        if distributed:
+            ranks.join()
 
     def step(self, /, *args: Any, **kwargs: Any) -> float:
         """Takes one gradient step, and returns the loss before it. Arguments go to model and guide.
@@ -74,7 +87,11 @@ class SVI(Stepper):
         If the loss or a gradient is not finite, this warns and leaves the parameters alone. With
         a ``Jit`` ELBO the step is compiled where it can be; see :attr:`compile_report`.
         """
-        return _as_number(self._step(args, kwargs, self._is_jit, strict=False))
+        if not self._is_distributed:
+            return _as_number(self._step(args, kwargs, self._is_jit, strict=False))
+        with self._failing_together():
+            loss = self._parallel_step(args, kwargs, self._is_jit, strict=False)
+        return _as_number(self._parallel.as_losses([loss])[0])
 
     def run(
         self,
@@ -96,29 +113,63 @@ class SVI(Stepper):
         :param checkpoint: a file to :meth:`save` to after the last step.
         :param checkpoint_every: saves to ``checkpoint`` after each so many steps too.
         """
-        _check_run(num_steps, compile, checkpoint, checkpoint_every)
-        reason = self._reason_to_stay_eager(num_steps, compile)
-        with Progress(num_steps, progress_bar) as progress:
-            while progress.done < num_steps:
-                stop = num_steps
-                if checkpoint_every is not None:
-                    stop = min(progress.done + checkpoint_every, stop)
-                while progress.done < stop:
-                    limit = min(progress.stride, stop - progress.done)
-                    losses = None if reason else self._native_steps(limit, args, kwargs)
-                    if losses is not None:
-                        progress.add(losses)
-                    if losses is None or len(losses) < limit:
-                        progress.add(self._step(args, kwargs, not reason, compile is True)[None])
-                if checkpoint is not None:
-                    self.save(checkpoint)
-        report = Report(reason=reason) if reason else self.compile_report
-        return SVIResult(losses=progress.losses, **asdict(report))
+        with self._failing_together():
+            options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
+            check_count("num_steps", num_steps, 0)
+            with self._running(options, num_steps, 0, f"{num_steps} steps") as run:
+                while (limit := run.next_stride()) > 0:
+                    run.add(self._steps(limit, args, kwargs, run))
+        return SVIResult(losses=run.losses, **asdict(self._report(run)))
+
+    def run_epochs(
+        self,
+        /,
+        num_epochs: int,
+        batches: Iterable[Any],
+        *args: Any,
+        compile: bool | Literal["auto"] = "auto",
+        progress_bar: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        skip_steps: int = 0,
+        **kwargs: Any,
+    ) -> EpochsResult:
+        """Takes a step for each of ``batches``, ``num_epochs`` times, with options as for ``run``.
+
+        Model and guide get the batch and then the other arguments. A tuple or list is spread as
+        positional arguments and a dict as keywords, and NumPy arrays arrive as tensors.
+
+        :param batches: any iterable, such as a ``DataLoader``. No batch is kept.
+        :param skip_steps: passes over so many batches first; ``svi.step_count`` resumes a fit.
+        """
+        with self._failing_together():
+            options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
+            check_count("num_epochs", num_epochs, 0)
+            check_count("skip_steps", skip_steps, 0)
+            epochs.check_batches(batches, num_epochs)
+            lengths = self._share("counting batches", epochs.length_of(batches))
+            length = None if None in lengths else max(lengths)
+            total = None if length is None else max(num_epochs * length - skip_steps, 0)
+            plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
+            task, means = f"{num_epochs} epochs less {skip_steps} steps", []
+            with self._running(options, total, self.step_count, task) as run:
+                for epoch, remaining, is_whole in plan:
+                    run.label, start = f"epoch {epoch + 1}/{num_epochs}", run.done
+                    self._epoch(remaining, args, kwargs, run)
+                    if run.done > start:
+                        means.append(run.losses[start:].mean(0).tolist())
+                    elif is_whole:
+                        raise ValueError(
+                            f"Epoch {epoch + 1} had no batches. Check that there are data, and "
+                            "that each iter(batches) starts afresh."
+                        )
+        report, losses = asdict(self._report(run)), run.losses
+        return EpochsResult(losses=losses, epoch_losses=losses.new_tensor(means), **report)
 
     @property
     def compile_report(self) -> Report:
         """Whether the latest step that tried to compile did, and what compiling has cost."""
-        return self._compiled.report
+        return (self._parallel.gradient if self._is_distributed else self._compiled).report
 
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
@@ -129,7 +180,12 @@ class SVI(Stepper):
         return _as_number(loss)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes parameters, module buffers, optimizer, step count and random state to one file."""
+        """Writes parameters, module buffers, optimizer, step count and random state to one file.
+
+        In a distributed fit only rank 0 writes, and no rank waits.
+        """
+        if self._is_distributed and ranks.rank():
+            return
         progress = svi_checkpoint.Progress(self.step_count, self._has_run)
         svi_checkpoint.save_fit(path, self._fit(), progress, self._loaded)
 
@@ -137,12 +193,17 @@ class SVI(Stepper):
         """Restores what :meth:`save` wrote, before or after the first call of the guide.
 
         A file that cannot be read, or that does not fit, raises ``ValueError`` and changes nothing.
+        In a distributed fit, every rank gets the file that rank 0 finds at ``path``.
 
         :param strict: requires the file and the program to have the same parameters by name.
         """
         # Clearing the store makes a program set itself up again.
         has_run = self._has_run and bool(len(get_param_store()) or self._fit().local_tensors())
-        progress, loaded, install = svi_checkpoint.stage_fit(path, self._fit(), has_run, strict)
+        stage = partial(svi_checkpoint.stage_fit, fit=self._fit(), has_run=has_run, strict=strict)
+        if self._is_distributed:
+            stage = partial(agreement.stage_from_first, self._parallel.team, stage=stage)
+        with self._failing_together():
+            progress, loaded, install = stage(path)
         with DeferInterrupt():
             install()
             self.step_count, self._has_run, self._loaded = progress.steps, has_run, loaded
@@ -151,21 +212,72 @@ class SVI(Stepper):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy compiles its own code, for its own parameters.
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+        return {k: value for k, value in vars(self).items() if k not in ("_compiled", "_parallel")}
 
     @cached_property
     def _compiled(self) -> CompiledStep:
         return CompiledStep(self)
 
-    def _reason_to_stay_eager(self, num_steps: int, compile: bool | str) -> str | None:
-        if compile is False:
-            return "compile=False"
-        if num_steps == 0:
-            return "there were no steps to take"
-        is_cheap = compile is True or self._is_jit or self.compile_report.compilations
-        if num_steps < _STEPS_WORTH_COMPILING and not is_cheap:
-            return f"compiling does not pay for fewer than {_STEPS_WORTH_COMPILING} steps"
-        return None
+    @cached_property
+    def _parallel(self) -> ParallelStep:
+        return ParallelStep(self)
+
+    def _failing_together(self) -> AbstractContextManager[None]:
+        return self._parallel.team.failing_together() if self._is_distributed else nullcontext()
+
+    def _share(self, activity: str, detail: Any) -> list[Any]:
+        return self._parallel.team.share(activity, detail) if self._is_distributed else [detail]
+
+    def _longest(self, count: int) -> int:
+        return max(self._share("skipping batches", count))
+
+    @contextmanager
+    def _running(
+        self, options: RunOptions, total: int | None, earlier: int, task: str
+    ) -> Iterator[Run]:
+        """A run of ``total`` steps. Those and ``earlier`` ones count towards compiling."""
+        is_cheap = self._is_jit or self.compile_report.compilations > 0
+        own = options.reason_to_stay_eager(total, earlier, is_cheap)
+        reasons = self._share(f"starting a run of {task}", own)
+        save = None if self._is_distributed and ranks.rank() else self.save
+        with Run(options, total, own if all(reasons) else None, save) as run:
+            yield run
+            run.save()
+        if self._is_distributed:
+            self._parallel.finish_run()
+
+    def _report(self, run: Run) -> Report:
+        return Report(reason=run.reason) if run.reason else self.compile_report
+
+    def _steps(self, limit: int, args: Args, kwargs: Kwargs, run: Run) -> Tensor:
+        """The losses of at least one step, and at most ``limit``."""
+        how = not run.reason, run.is_strict
+        if self._is_distributed:
+            steps = [self._parallel_step(args, kwargs, *how) for _ in range(limit)]
+            return self._parallel.as_losses(steps)
+        losses = None if run.reason else self._native_steps(limit, args, kwargs)
+        if losses is not None and len(losses) == limit:
+            return losses
+        last = self._step(args, kwargs, *how)[None]
+        return last if losses is None else torch.cat([losses, last])
+
+    def _epoch(self, batches: Iterator[Any], args: Args, kwargs: Kwargs, run: Run) -> None:
+        how = not run.reason, run.is_strict
+        calls = (epochs.arguments(batch, args, kwargs) for batch in batches)
+        if not self._is_distributed:
+            for call in calls:
+                run.add(self._step(*call, *how)[None])
+            return
+        # A rank that runs out of batches goes on to apply the others' gradients.
+        while loss := self._parallel_step(*next(calls, (None, {})), *how):
+            run.add(self._parallel.as_losses([loss]))
+
+    def _parallel_step(
+        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool
+    ) -> list[float]:
+        if args is not None:
+            self._begin_step(args, kwargs)
+        return self._parallel.step(args, kwargs, compiled, strict)
 
     def _step(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
         self._begin_step(args, kwargs)
@@ -203,20 +315,6 @@ def _check_arguments(model: object, guide: object, optim: object, loss: object) 
             f"SVI needs an optimizer from ppl.optim, such as ppl.optim.Adam(lr=0.01), but got "
             f"{optim!r}. Wrap a torch class with ppl.optim.PyroOptim(cls, options)."
         )
-
-
-def _check_run(num_steps: int, compile: object, checkpoint: object, every: int | None) -> None:
-    for name, count, least in (("num_steps", num_steps, 0), ("checkpoint_every", every, 1)):
-        if count is None and least:
-            continue
-        if not isinstance(count, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, but got {count!r}.")
-        if count < least:
-            raise ValueError(f"{name} must be at least {least}, but got {count}.")
-    if not (isinstance(compile, bool) or compile == "auto"):
-        raise ValueError(f"compile must be True, False or 'auto', but got {compile!r}.")
-    if every is not None and checkpoint is None:
-        raise ValueError("checkpoint_every needs a file to save to: pass checkpoint=path too.")
 
 
 def _as_number(loss: Tensor) -> Any:
