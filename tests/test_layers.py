@@ -7,6 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ppl"
 LAYERS = [
+    "absent",
     "settings",
     "util",
     "ops",
@@ -18,6 +19,7 @@ LAYERS = [
     "nn",
     "optim",
     "infer",
+    "workflow",
 ]
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 

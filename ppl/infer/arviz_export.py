@@ -33,8 +33,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
             warnings.simplefilter("ignore", FutureWarning)  # ArviZ 0.23 announces its successor.
             return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            f'This needs {module.partition(".")[0]}: run pip install ".[{extra}]" in a clone of ppl.'
+            f'This needs {package}: run pip install ".[{extra}]" in a clone of ppl.'
         ) from error
 
 

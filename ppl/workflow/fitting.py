@@ -1,0 +1,95 @@
+"""From a model to a posterior in one call, and back from a file."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ppl.infer.elbo import ELBO
+from ppl.infer.mcmc.hmc import check_count
+from ppl.optim import PyroOptim
+from ppl.poutine.runtime import HANDLER_STACK
+from ppl.poutine.seed_messenger import SeedMessenger
+from ppl.util import user_stacklevel
+from ppl.workflow import storage
+from ppl.workflow.approximation import Choices
+from ppl.workflow.result import Fit
+from ppl.workflow.session import Session, fresh_guide
+from ppl.workflow.workspace import Workspace
+
+
+def fit(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    guide: Callable[..., Any] | None = None,
+    optim: PyroOptim | None = None,
+    loss: ELBO | Callable[..., Any] | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    restarts: int | None = None,
+    progress_bar: bool = True,
+    **kwargs: Any,
+) -> Fit:
+    """Fits ``model(*args, **kwargs)`` by variational inference, and chooses whatever is not given.
+
+    The fit has parameters of its own, and leaves the parameter store as it is.
+
+    :param guide: a guide, or a class of autoguide. By default, a normal one that suits the size.
+    :param optim: an optimizer, to use as it is.
+    :param loss: an ELBO or a loss function, as for ``SVI``.
+    :param steps: how many steps to take; by default, as many as convergence needs.
+    :param seed: makes the fit and its draws repeatable. Without it they follow the global seed.
+    :param restarts: the number of starts from which to keep the best, as a mixture needs.
+    """
+    _check_model(model)
+    for name, count, least in (("steps", steps, 1), ("restarts", restarts, 1), ("seed", seed, 0)):
+        if count is not None:
+            check_count(name, count, least)
+    if not all(isinstance(handler, SeedMessenger) for handler in HANDLER_STACK.get()):
+        warnings.warn(
+            "ppl.fit ignores the handlers around its call. Apply them to the model instead, as in "
+            "ppl.fit(poutine.condition(model, data)).",
+            stacklevel=user_stacklevel(),
+        )
+    seed, choices = None if seed is None else int(seed), Choices(guide, optim, loss)
+    spare = fresh_guide(guide) if restarts else None
+    best = Session(model, choices, Workspace(seed))
+    if not best.start(args, kwargs, steps, restarts, progress_bar):
+        for _ in range(1, restarts or 1):
+            workspace = Workspace(None if seed is None else best.workspace.next_seed())
+            other = Session(model, choices._replace(guide=fresh_guide(spare)), workspace)
+            other.start(args, kwargs, steps, None, progress_bar)
+            best = min(best, other, key=Session.final_loss)
+    return Fit(best)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Callable[..., Any],
+    *,
+    guide: Callable[..., Any] | None = None,
+    optim: PyroOptim | None = None,
+    loss: ELBO | Callable[..., Any] | None = None,
+) -> Fit:
+    """Reads what ``fit.save`` wrote. The result summarises and predicts without the training data.
+
+    Only ``resume`` needs the ``guide``, ``optim`` and ``loss`` that were given to ``ppl.fit``.
+    """
+    _check_model(model)
+    record, store = storage.read(path)
+    choices = Choices(guide, optim, loss)
+    if guide is not None and "guide" not in record.given:
+        raise ValueError("This fit was made with ppl.fit's own guide. Load it without guide=.")
+    seed, uses = record.training["seeds"]
+    workspace = Workspace(seed)
+    workspace.uses, workspace.values = uses, store
+    workspace.module_values = record.training["modules"]
+    session = Session(model, choices, workspace)
+    session.record = record
+    return Fit(session)
+
+
+def _check_model(model: object) -> None:
+    if isinstance(model, type) or not callable(model):
+        raise TypeError(f"The model must be a function or a module, but got {model!r}.")

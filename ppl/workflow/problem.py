@@ -1,0 +1,186 @@
+"""A model with its data, and what one run of it shows."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl import poutine
+from ppl.infer import Trace_ELBO, TraceEnum_ELBO
+from ppl.infer.autoguide import (
+    AutoGuide,
+    init_to_median,
+    init_to_sample,
+    init_to_uniform,
+    init_to_value,
+)
+from ppl.infer.autoguide.initialization import InitFn, InitMessenger
+from ppl.infer.capture import Capture
+from ppl.infer.elbo import ELBO
+from ppl.infer.marginalize import log_joint
+from ppl.infer.mcmc.target import is_out_of_bounds
+from ppl.infer.scoring import log_density
+from ppl.infer.sites import is_subsampled
+from ppl.infer.structure import Model, Structure, WholePlates, kind_of, value_sites
+from ppl.poutine.observations import diagnose_data
+from ppl.poutine.runtime import Message
+from ppl.poutine.trace_struct import Trace
+
+_MAX_BRANCHES = 64
+_MAX_STARTS = 25
+
+
+class Problem:
+    """``guide`` is the user's own, if there is one: the sites that it draws are not summed out."""
+
+    def __init__(
+        self, model: Model, args: tuple, kwargs: dict[str, Any], guide: Model | None = None
+    ) -> None:
+        self.original, self.args, self.kwargs = model, args, kwargs
+        with Capture() as capture:
+            trace = self._first_trace(must_be_finite=guide is None)
+        #: The model's own parameters: the name of each unconstrained leaf.
+        self.params: dict[Tensor, str] = capture.names
+        sites = value_sites(trace)
+        frames = [frame for site in sites.values() for frame in site["cond_indep_stack"]]
+        self.nesting = max((-frame.dim for frame in frames if frame.vectorized), default=0)
+        #: How many minibatches would cover the data.
+        self.batches = max((f.full_size / f.size for f in frames if is_subsampled(f)), default=1)
+        whole = self._whole_trace() if self.batches > 1 else trace
+        #: Whether the model can run on all the rows of its plates.
+        self.covers_rows = whole is not None
+        self.structure = Structure.of(trace if whole is None else whole)
+        starts = {
+            name: site["value"].detach()
+            for name, site in value_sites(trace if whole is None else whole).items()
+            if kind_of(site) == "latent"
+        }
+        #: A strategy that starts autoguides at values for which the model is defined.
+        self.start = init_to_value(values=starts)
+        self.partial = {
+            name
+            for name, site in sites.items()
+            if whole is None and any(map(is_subsampled, site["cond_indep_stack"]))
+        }
+
+        guide_sites = {}
+        if guide is not None and not isinstance(guide, AutoGuide):
+            guide_sites = value_sites(poutine.trace(guide).get_trace(*args, **kwargs))
+        discrete = {name: site for name, site in sites.items() if kind_of(site) == "discrete"}
+        #: The discrete sites that the model sums out.
+        self.summed = [name for name in discrete if name not in guide_sites]
+        self._enumerates = bool(self.summed) or any(
+            site["infer"].get("enumerate") for site in guide_sites.values()
+        )
+        self.model = self._summing_out({n: discrete[n] for n in self.summed}, sites)
+
+    def elbo(self, path_derivative: bool = False) -> ELBO:
+        if self._enumerates:
+            return TraceEnum_ELBO(path_derivative=path_derivative)
+        return Trace_ELBO(path_derivative=path_derivative)
+
+    def on_all_rows(self, program: Model) -> Model:
+        """A model or guide without its minibatches, where it can do without them."""
+        return WholePlates()(program) if self.batches > 1 and self.covers_rows else program
+
+    def trace(self, model: Model, strategy: InitFn = init_to_median) -> Trace:
+        # Draws from a vague prior could overflow, and an improper one has none.
+        started = InitMessenger(partial(_start_of, strategy))(model)
+        return poutine.trace(started).get_trace(*self.args, **self.kwargs)
+
+    def _first_trace(self, must_be_finite: bool) -> Trace:
+        """The better of runs at the prior's medians and near zero; failing both, one elsewhere."""
+        found: list[tuple[float, Trace]] = []
+        errors: list[Exception] = []
+        typical = [init_to_median, init_to_uniform(radius=0.001)]
+        for tried, strategy in enumerate(typical + [init_to_uniform, init_to_sample] * _MAX_STARTS):
+            if found and tried >= len(typical):
+                break
+            try:
+                trace = self.trace(self.original, strategy)
+                sites = value_sites(trace)
+                if not must_be_finite or "discrete" in map(kind_of, sites.values()):
+                    return trace
+                found.append((_finite_log_density(sites), trace))
+            except (ValueError, RuntimeError) as error:
+                if not (isinstance(error, _NotFinite) or is_out_of_bounds(error)):
+                    raise
+                errors.append(error)
+        if not found:
+            raise errors[0]
+        return max(found, key=lambda pair: pair[0])[1]
+
+    def _whole_trace(self) -> Trace | None:
+        try:
+            with torch.no_grad():
+                trace = self.trace(WholePlates()(self.original))
+                trace.compute_log_prob()
+        except (ValueError, RuntimeError, IndexError):  # It is handed its batch.
+            return None
+        frames = (f for site in value_sites(trace).values() for f in site["cond_indep_stack"])
+        return None if any(map(is_subsampled, frames)) else trace
+
+    def _summing_out(self, discrete: dict[str, Message], sites: dict[str, Message]) -> Model:
+        unmarked = {n: site for n, site in discrete.items() if not site["infer"].get("enumerate")}
+        for name, site in unmarked.items():
+            if not getattr(site["fn"], "has_enumerate_support", False):
+                raise ValueError(
+                    f"ppl.fit cannot sum out the discrete site {name!r}: it cannot list the values "
+                    f"of its {type(site['fn']).__name__}. If it is data, pass it as obs=. If it is "
+                    "latent, give it a finite support with a plate and no .to_event(), or pass a "
+                    "guide= that draws it."
+                )
+        if not unmarked:
+            return self.original
+        model = _marked(self.original, unmarked, "parallel")
+        others = {n: site["value"] for n, site in sites.items() if n not in discrete}
+        try:
+            with torch.no_grad():
+                log_joint(poutine.condition(model, others), self.nesting, *self.args, **self.kwargs)
+        except (ValueError, RuntimeError, IndexError, TypeError) as error:
+            counts = [len(site["fn"].enumerate_support(False)) for site in unmarked.values()]
+            is_scalar = all(site["fn"].batch_shape.numel() == 1 for site in unmarked.values())
+            if is_scalar and math.prod(counts) <= _MAX_BRANCHES:  # As a Python branch needs.
+                return _marked(self.original, unmarked, "sequential")
+            error.add_note(
+                f"ppl.fit sums out the discrete sites {list(unmarked)[:5]} by giving them all "
+                "their values at once, on a new leftmost dim. The model must broadcast over that "
+                "dim, and a chain of such sites needs ppl.markov: see docs/enumeration.md."
+            )
+            raise
+        return model
+
+
+class _NotFinite(ValueError):
+    pass
+
+
+def _finite_log_density(sites: dict[str, Message]) -> float:
+    total = 0.0
+    for name, site in sites.items():
+        total += float(log_density(site).detach().sum())
+        if not math.isfinite(total):
+            raise _NotFinite(
+                diagnose_data(site)
+                or f"The log density of site {name!r} is not finite at any start that ppl.fit "
+                "tried. Check its parameters, and that its data lie in its support."
+            )
+    return total
+
+
+def _start_of(strategy: InitFn, site: Message) -> Tensor | None:
+    if not isinstance(site["fn"], torch.distributions.Distribution):
+        return None
+    try:
+        return None if kind_of(site) == "discrete" else strategy(site)
+    except NotImplementedError:  # It has no bijection, which only an automatic guide needs.
+        return None
+
+
+def _marked(model: Model, names: Any, strategy: str) -> Model:
+    chosen = frozenset(names)
+    return poutine.infer_config(
+        model, lambda site: {"enumerate": strategy} if site["name"] in chosen else {}
+    )

@@ -1,0 +1,185 @@
+"""Finds where the posterior lies, and its scale in each direction, before stochastic steps begin.
+
+Both stages maximise the ELBO of a normal distribution over a fixed set of draws. Unlike the
+density, which is unbounded in the neck of a hierarchical model, that has a useful maximum.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ppl.workflow.density import Density
+
+Array = np.ndarray
+
+_MEMORY = 20
+_PATIENCE = 10
+_HALVINGS = 20
+
+
+class Mode(NamedTuple):
+    """A normal approximation. ``scale`` is a vector, or a square root of the covariance."""
+
+    elbo: float  # Up to a constant.
+    loc: Array
+    scale: Array
+    params: Array
+
+
+def normals(*shape: int) -> Array:
+    return torch.randn(shape, dtype=torch.float64, device="cpu").numpy()
+
+
+def find_modes(density: Density, count: int | None = None) -> list[Mode]:
+    """Mean-field approximations from ``count`` starts, the best first."""
+    size, params = len(density.origin), density.get_params()
+    count = count or (density.affordable(1.0, 1000, 5000) // 1000 if size else 1)
+    half = normals(density.affordable(1.0, 2000, 4000) // 1000, size)
+    noise = np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0)) if size else half[:1]
+    iterations = density.affordable(2.0, 600, 8000) // len(noise)
+    modes = []
+    with np.errstate(all="ignore"):
+        for number, start in zip(range(count), _starts(density), strict=False):
+            jitter = normals(len(params)) if number and not size else 0
+            modes.append(_mean_field(density, start, params + jitter, noise, iterations))
+    density.set_params(params)
+    return sorted((mode for mode in modes if mode.elbo > -math.inf), key=lambda m: -m.elbo)
+
+
+def _starts(density: Density) -> Iterator[Array]:
+    """Starts come in mirrored pairs, which finds both modes of a symmetric posterior."""
+    yield density.origin
+    while True:
+        nearby = 1.2 * normals(len(density.origin))
+        yield from (nearby, -nearby)
+        drawn = density.prior_position()
+        yield from (drawn, 2 * density.origin - drawn)
+
+
+def _mean_field(
+    density: Density, start: Array, params: Array, noise: Array, iterations: int
+) -> Mode:
+    size = len(start)
+    loc, log_scale, rest = slice(size), slice(size, 2 * size), slice(2 * size, None)
+
+    def objective(x: Array) -> tuple[float, Array]:
+        density.set_params(x[rest])
+        offsets = noise * np.exp(x[log_scale])
+        values, slopes = density.at(x[loc] + offsets)
+        mean = slopes.mean(0)
+        by_scale = (slopes[:, loc] * offsets).mean(0) + 1
+        return -values.mean() - x[log_scale].sum(), -np.concatenate(
+            [mean[loc], by_scale, mean[size:]]
+        )
+
+    def metric(x: Array) -> Array:
+        return np.concatenate([np.exp(2 * x[log_scale]), np.full(size, 0.5), np.ones(len(params))])
+
+    for initial, reach in ((-2, 1), (-6, 1), (-8, 0.03), (-12, 0.001), (-20, 0)):
+        near = density.origin + reach * (start - density.origin)  # The model is defined there.
+        x = np.concatenate([near, np.full(size, initial), params])
+        if objective(x)[0] < math.inf:
+            break
+    tolerance = 1e-6 if len(params) else 0.02
+    loss, x = _lbfgs(objective, metric, x, log_scale, iterations, tolerance)
+    return Mode(-loss, x[loc], np.exp(x[log_scale]), x[rest])
+
+
+def _lbfgs(
+    objective: Callable[[Array], tuple[float, Array]],
+    metric: Callable[[Array], Array],
+    x: Array,
+    limited: slice,
+    iterations: int,
+    tolerance: float,
+) -> tuple[float, Array]:
+    """Minimises by L-BFGS, with ``metric(x)`` as the first guess of the inverse Hessian.
+
+    The entries in ``limited`` move by at most 2 in a step. Torch's optimizer has neither feature,
+    and is slow to import.
+    """
+    loss, slope = objective(x)
+    pairs: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
+    history = deque([loss], maxlen=_PATIENCE)
+    for _ in range(iterations if loss < math.inf else 0):
+        direction = -_inverse_hessian_times(slope, pairs, metric(x))
+        rate = min(1.0, 2 / np.abs(direction[limited]).max(initial=1e-9))
+        for _ in range(_HALVINGS):
+            new_loss, new_slope = objective(x + rate * direction)
+            if new_loss < loss + 1e-4 * rate * (slope @ direction):
+                break
+            rate /= 3
+        else:
+            if not pairs:
+                break
+            pairs.clear()
+            continue
+        move, change = rate * direction, new_slope - slope
+        if (curvature := move @ change) > 0:
+            pairs.append((move, change, curvature))
+        else:
+            pairs.clear()
+        x, loss, slope = x + move, new_loss, new_slope
+        history.append(loss)
+        if len(history) == _PATIENCE and history[0] - loss < tolerance:
+            break
+    return loss, x
+
+
+def _inverse_hessian_times(
+    slope: Array, pairs: deque[tuple[Array, Array, float]], metric: Array
+) -> Array:
+    if not pairs:
+        return metric * slope / max(math.sqrt(slope @ (metric * slope)) / 10, 1.0)
+    result, weights = slope.copy(), []
+    for move, change, curvature in reversed(pairs):
+        weights.append(move @ result / curvature)
+        result -= weights[-1] * change
+    _, change, curvature = pairs[-1]
+    result *= metric * (curvature / (change @ (metric * change)))
+    for (move, change, curvature), weight in zip(pairs, reversed(weights), strict=True):
+        result += (weight - change @ result / curvature) * move
+    return result
+
+
+def add_correlations(density: Density, mode: Mode) -> Mode:
+    """Goes on to a full covariance, by Newton steps with the Hessian averaged over the draws.
+
+    Regressing gradients on draws gives that average, exactly so for a normal posterior.
+    """
+    size = len(mode.loc)
+    count = max(density.affordable(0.02, 8, 3 * size + 100), size + 4)
+    noise = np.linalg.qr(normals(count, size))[0] * math.sqrt(count)
+    noise = np.concatenate([noise, -noise])
+
+    def evaluate(loc: Array, root: Array) -> tuple[float, Array]:
+        values, slopes = density.at(loc + noise @ root.T)
+        return values.mean() + np.linalg.slogdet(root)[1], slopes[:, :size] @ root
+
+    with np.errstate(all="ignore"):
+        for shrinkage in (1.0, 0.3, 0.03):  # These draws reach further than the earlier ones.
+            loc, root = mode.loc, np.diag(mode.scale * shrinkage)
+            elbo, slopes = evaluate(loc, root)
+            if elbo > -math.inf:
+                break
+        for _ in range(40 if elbo > -math.inf else 0):
+            hessian = -noise.T @ slopes / len(noise)
+            curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+            curvatures = np.abs(curvatures).clip(1e-3)
+            for rate in (1.0, 0.5, 0.15, 0.03):
+                precision = curvatures**rate
+                new_loc = loc + rate * root @ (axes @ (slopes.mean(0) @ axes / precision))
+                new_root = root @ (axes / np.sqrt(precision)) @ axes.T
+                new_elbo, new_slopes = evaluate(new_loc, new_root)
+                if new_elbo > elbo:
+                    break
+            else:
+                break
+            gain, elbo, loc, root, slopes = new_elbo - elbo, new_elbo, new_loc, new_root, new_slopes
+            if gain < 0.05:
+                break
+    return Mode(elbo, loc, root, mode.params)

@@ -1,0 +1,239 @@
+"""Runs SVI in windows of steps, sets the rate between them, and decides when to stop."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl.compiler import CompileError
+from ppl.infer import SVI
+from ppl.infer.mcmc.target import is_out_of_bounds
+from ppl.optim import Adam, PyroLRScheduler, PyroOptim, ReduceLROnPlateau
+from ppl.workflow.guide import WhitenedNormal
+from ppl.workflow.problem import Problem
+
+_CHUNKS = 20  # A window is judged, and averaged, by the ends of this many equal parts.
+_FIRST_WINDOW = 400
+_LONGEST_WINDOW = 25_600
+_MAX_STEPS, _MAX_SLOW_STEPS = 200_000, 12_000
+_MANY_PARAMETERS = 100_000
+_MAX_RATE = 8.0  # As a multiple of the first.
+_MAX_FAILURES = 50
+_TOLERANCE = 0.1  # In posterior standard deviations.
+
+
+def default_optimizer(settled: frozenset[str] = frozenset()) -> PyroOptim:
+    """Adam, with small steps for networks and for the parameters that are ``settled`` already."""
+
+    def options(name: str) -> dict[str, float]:
+        is_network = any(word in name.rpartition(".")[2] for word in ("weight", "bias"))
+        return {"lr": 1e-4 if name in settled else 0.003 if is_network and "." in name else 0.03}
+
+    return Adam(options)
+
+
+@dataclass
+class Schedule:
+    """Where training stands. It is plain data, so that a checkpoint can hold it."""
+
+    window: int = _FIRST_WINDOW
+    rate: float = 1.0  # As a multiple of the first.
+    calm_needed: int = 4  # How many windows without progress must precede convergence.
+    calm: int = 0  # How many there have been.
+    was_calm: bool = False
+    heeds_drift: bool = True
+    level: float = math.inf  # The typical loss of the latest window.
+    failures: int = 0  # Draws at which the model was undefined.
+    converged: bool = False
+    reason: str = "it took too few steps to tell"
+
+
+class Trainer:
+    """With ``tunes``, the optimizer is ours: its rate is set, and its iterates are averaged."""
+
+    def __init__(self, svi: SVI, problem: Problem, schedule: Schedule, tunes: bool) -> None:
+        self.svi, self.schedule, self.tunes = svi, schedule, tunes
+        self._args, self._kwargs = problem.args, problem.kwargs
+        self.losses: list[Tensor] = []
+        self.not_compiled: str | None = None
+        self._guide = svi.guide if isinstance(svi.guide, WhitenedNormal) else None
+
+    def run(self, steps: int | None, progress_bar: bool) -> None:
+        """Takes exactly ``steps`` steps or, given None, as many as convergence needs."""
+        if steps is not None and steps < _FIRST_WINDOW / 2:
+            self.not_compiled = "there are too few steps for compiling to pay"
+        schedule, done = self.schedule, 0
+        bar = None
+        if progress_bar:
+            from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
+
+            bar = tqdm(total=steps, unit="step")
+        try:
+            with warnings.catch_warnings():
+                # These are counted instead, and the verdict tells of them.
+                warnings.filterwarnings("ignore", "SVI (has )?skipped|Encountered .* in the loss")
+                while done < (limit := self._limit() if steps is None else steps):
+                    left = limit - done
+                    # A short last window would give a noisy average.
+                    taken = self._window(
+                        left if left < 2 * schedule.window else schedule.window, bar
+                    )
+                    done += taken
+                    if not taken or (steps is None and schedule.converged):
+                        break
+        finally:
+            if bar is not None:
+                bar.close()
+
+    def start_afresh(self) -> None:
+        """Forgets the progress made, as it was on other data."""
+        earlier = self.schedule
+        self.schedule = Schedule(calm_needed=earlier.calm_needed)
+        self.svi.optim.set_state({})
+
+    def _leaves(self) -> list[Tensor]:
+        return list(self.svi.optim.optim_objs)
+
+    def _limit(self) -> int:
+        is_large = sum(leaf.numel() for leaf in self._leaves()) > _MANY_PARAMETERS
+        return _MAX_SLOW_STEPS if self.not_compiled or is_large else _MAX_STEPS
+
+    def _window(self, steps: int, bar: Any) -> int:
+        """Returns the number of steps taken, which is 0 if there is no point in going on."""
+        schedule, chunks, path = self.schedule, [], []
+        was_converged, schedule.converged = schedule.converged, False
+        before, first_step = self._moments(), self.svi.step_count
+        for size in filter(None, (len(range(i, steps, _CHUNKS)) for i in range(_CHUNKS))):
+            losses = self._steps(size)
+            if losses is None:
+                schedule.reason = "the loss or its gradient was undefined at too many draws"
+                return 0
+            self.losses.append(losses)
+            chunks.append(losses[losses.isfinite()].double().mean())
+            path.append([leaf.detach().clone() for leaf in self._leaves()])
+            if bar is not None:
+                bar.set_postfix_str(f"loss {chunks[-1]:.6g}", refresh=False)
+                bar.update(size)
+        if steps < _FIRST_WINDOW / 2:
+            schedule.converged = was_converged
+            return steps
+        paths = [
+            torch.stack([ends[index] for ends in path if index < len(ends)])
+            for index in range(len(path[-1]))
+        ]
+        improving, drifting = self._improves(torch.stack(chunks)), _drifts(paths)
+        progress = improving or (drifting and schedule.heeds_drift) or self._anneals(first_step)
+        if self.tunes:
+            for leaf, values in zip(self._leaves(), paths, strict=True):
+                leaf.detach().copy_(values[-_CHUNKS // 4 if progress else 0 :].mean(0))
+            if self._guide is not None:
+                self._guide.rewhiten()
+        elif all((values == values[0]).all() for values in paths):
+            schedule.reason = "the optimizer moves no parameter"
+            return steps
+        if progress:
+            self._press_on(improving, drifting)
+        else:
+            self._settle(before)
+        return steps
+
+    def _steps(self, count: int) -> Tensor | None:
+        svi, schedule = self.svi, self.schedule
+        for attempt in range(_MAX_FAILURES):
+            start, skipped = svi.step_count, svi._skipped
+            try:
+                losses = svi.run(
+                    count,
+                    *self._args,
+                    compile=not self.not_compiled,
+                    progress_bar=False,
+                    **self._kwargs,
+                ).losses
+            except CompileError as error:
+                self.not_compiled = str(error).removeprefix("Cannot compile, because ").rstrip(".")
+            except (ValueError, RuntimeError) as error:
+                if not is_out_of_bounds(error) or (svi.step_count == 0 and attempt >= 10):
+                    raise  # It is the program's fault, and no draw's.
+                schedule.failures += 1
+                if schedule.failures > _MAX_FAILURES + start // 100:
+                    return None
+            else:
+                schedule.failures += svi._skipped - skipped
+                self._advance_scheduler(losses)
+                is_stuck = svi._skipped - skipped == count and schedule.failures > _MAX_FAILURES
+                return None if is_stuck else losses
+        return None
+
+    def _advance_scheduler(self, losses: Tensor) -> None:
+        optim = self.svi.optim
+        if isinstance(optim, ReduceLROnPlateau):
+            optim.step(losses.nanmean().item())
+        elif isinstance(optim, PyroLRScheduler):
+            for _ in losses:
+                optim.step()
+
+    def _anneals(self, first_step: int) -> bool:
+        weight = getattr(self.svi._elbo, "kl_schedule", None)
+        return weight is not None and weight(first_step) != weight(self.svi.step_count)
+
+    def _improves(self, chunks: Tensor) -> bool:
+        """Whether the loss is clearly below the previous window's. Medians resist rare spikes."""
+        level = chunks.nanmedian()
+        error = 2.6 * (chunks - level).abs().nanmedian().item() / math.sqrt(len(chunks))
+        previous, self.schedule.level = self.schedule.level, level.item()
+        resolution = 4 * torch.finfo(self.losses[-1].dtype).eps * abs(level.item())
+        return previous < math.inf and previous - level.item() > max(2.5 * error, 0.02, resolution)
+
+    def _press_on(self, improving: bool, drifting: bool) -> None:
+        schedule = self.schedule
+        schedule.was_calm = False
+        schedule.reason = "the loss was still falling" if improving else "it was still drifting"
+        schedule.window = min(schedule.window * 5 // 4, _LONGEST_WINDOW)
+        if drifting and self.tunes:
+            if schedule.rate < _MAX_RATE:
+                self._scale_rate(2.0)
+            elif not improving:  # A parameter heads for a bound, and the loss no longer cares.
+                schedule.heeds_drift = False
+
+    def _settle(self, before: tuple[Tensor, Tensor] | None) -> None:
+        """Converges once a window at a lower rate has changed neither the loss nor the answer."""
+        schedule, after = self.schedule, self._moments()
+        schedule.calm += 1
+        is_done = schedule.was_calm and schedule.calm >= schedule.calm_needed
+        schedule.was_calm, schedule.reason = True, "it took too few steps to tell"
+        if self.tunes and before is not None and after is not None:
+            shifts, stretches = (after[0] - before[0]) / after[1], (after[1] / before[1]).log()
+            changes = shifts.abs().maximum(stretches.abs())
+            change = changes.kthvalue(len(changes) - len(changes) // 100).values
+            if is_done and not change <= _TOLERANCE:
+                is_done, schedule.reason = False, f"its answer still moved by {change:.2f} sd"
+        schedule.converged = is_done
+        if not is_done or schedule.window < _LONGEST_WINDOW / 8:
+            schedule.window = min(2 * schedule.window, _LONGEST_WINDOW)
+            if self.tunes:
+                self._scale_rate(0.5 if self._guide is not None else 1 / 3)
+
+    def _scale_rate(self, factor: float) -> None:
+        self.schedule.rate *= factor
+        for state in self.svi.optim.optim_objs.values():
+            state.param_groups[0]["lr"] *= factor
+
+    @torch.no_grad()
+    def _moments(self) -> tuple[Tensor, Tensor] | None:
+        return None if self._guide is None else self._guide._loc_scale()
+
+
+def _drifts(paths: list[Tensor]) -> bool:
+    """Whether some parameters keep to one direction, as they do not around an optimum.
+
+    This notices a rate so small, or a loss so noisy, that the loss looks flat.
+    """
+    straight = total = 0
+    for path in paths:
+        net, length = (path[-1] - path[0]).abs(), path.diff(dim=0).abs().sum(0)
+        straight += int(((net > 0.9 * length) & (net > 1e-6 * (1 + path[-1].abs()))).sum())
+        total += net.numel()
+    return straight > total // 500
