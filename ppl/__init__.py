@@ -1,10 +1,14 @@
 """Probabilistic programming on PyTorch."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from ppl import distributions, nn, poutine, settings
+from ppl.absent import explain_absent_names
+from ppl.ambient import AMBIENT_STATE as _AMBIENT_STATE
 from ppl.poutine import condition, do, markov
+from ppl.poutine import padding as _padding  # noqa: F401  (it registers itself)
+from ppl.poutine.labels import index_labels
 from ppl.primitives import (
     clear_param_store,
     deterministic,
@@ -22,6 +26,16 @@ from ppl.primitives import (
 )
 from ppl.util import set_rng_seed
 
+if TYPE_CHECKING:
+    from ppl.workflow import fit, load, render_model
+
+_AMBIENT_STATE += [
+    get_param_store,
+    poutine.runtime.HANDLER_STACK.get,
+    settings.validation_enabled,
+    settings.module_local_params,
+]
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -33,7 +47,10 @@ __all__ = [
     "do",
     "enable_validation",
     "factor",
+    "fit",
     "get_param_store",
+    "index_labels",
+    "load",
     "markov",
     "module",
     "nn",
@@ -42,6 +59,7 @@ __all__ = [
     "plate_stack",
     "poutine",
     "random_module",
+    "render_model",
     "sample",
     "set_rng_seed",
     "settings",
@@ -50,8 +68,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Imports the heavier subpackages on first use, which keeps ``import ppl`` quick."""
-    if name in ("compiler", "infer", "optim"):
+    if name in ("compiler", "infer", "optim", "workflow"):
         return importlib.import_module(f"ppl.{name}")
+    if name in ("fit", "load", "render_model"):
+        return getattr(importlib.import_module("ppl.workflow"), name)
     raise AttributeError(f"module 'ppl' has no attribute {name!r}")
+
+
+explain_absent_names(globals())

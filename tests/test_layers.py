@@ -8,6 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "ppl"
 LAYERS = [
     "absent",
+    "ambient",
     "settings",
     "util",
     "ops",

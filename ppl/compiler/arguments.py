@@ -3,11 +3,15 @@
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.compiler.floats import VaryingFloat
 from ppl.compiler.layout import Layout
-from ppl.compiler.reach import SCALARS, Region
+from ppl.compiler.reach import SCALARS, Region, Snapshot
+
+_FLOATS = (float, np.float64)
 
 
 class Arguments:
@@ -15,7 +19,7 @@ class Arguments:
 
     - ``tensors`` are data: compiled code reads them afresh at each call.
     - ``floats`` are built in, unless their position is in ``varying``. Each of those joins
-      ``tensors`` as a scalar of the dtype given there.
+      ``tensors``, to stand in for the float among tensors of the dtype given there.
     - ``objects`` are the rest, trainable tensors included, and are for a snapshot to follow.
     """
 
@@ -37,44 +41,67 @@ class Arguments:
     def _add(self, items: Collection[Any]) -> None:
         for item in items:
             kind = type(item)
-            if kind is float:
+            if kind in _FLOATS:
                 self.floats.append(item)
-                dtype = self.varying.get(len(self.floats) - 1)
-                if dtype is not None:
-                    item, kind = torch.scalar_tensor(item, dtype=dtype, device="cpu"), Tensor
+                if len(self.floats) - 1 in self.varying:
+                    self.scalars.append(self.varying[len(self.floats) - 1])
+                    item, kind = (
+                        torch.scalar_tensor(item, dtype=torch.float64, device="cpu"),
+                        Tensor,
+                    )
             if kind is Tensor and _is_data(item):
                 self.tensors.append(item)
                 self.layouts.append((len(self.scalars), item.dtype, item.shape, item.stride()))
-            elif kind in SCALARS:
-                self.scalars.append(repr(item))
             elif kind in (tuple, list, dict):
-                self.scalars.append((kind, len(item), *(item if kind is dict else ())))
-                self._add(item.values() if kind is dict else item)
+                self.scalars.append((kind, len(item)))
+                self._add(item)
+                if kind is dict:
+                    self._add(item.values())
+            elif kind in SCALARS or kind in _FLOATS or (kind is slice and _is_constant(item)):
+                self.scalars.append(repr(item))
             else:
                 self.scalars.append(len(self.objects))
                 self.objects.append(item)
 
-    def isolated(self) -> tuple[Any, Any, list[Region]]:
+    def aliases(self, snapshot: Snapshot) -> tuple[object, ...]:
+        """Which of ``tensors`` are the same object as another, or as one of the snapshot's.
+
+        That matters only to code that asks.
+        """
+        if not snapshot.compares_identity:
+            return ()
+        ids = [*map(id, self.tensors)]
+        return *map(ids.index, ids), *map(snapshot.positions.get, ids)
+
+    def isolated(self, snapshot: Snapshot) -> tuple[Any, Any, list[Region]]:
         """The arguments with each tensor over a storage of its own, though in the same memory.
 
         A recording can then tell a batch from the data set that it is a slice of.
         """
         regions: list[Region] = []
-        tensors, positions = iter(self.tensors), iter(range(len(self.floats)))
+        tensors, floats = enumerate(self.tensors), iter(range(len(self.floats)))
+        stand_ins = {id(t): t for t in snapshot.tensors if snapshot.compares_identity}
 
         def isolate(item: Any) -> Any:
-            is_varying = type(item) is float and next(positions) in self.varying
-            if not (is_varying or (type(item) is Tensor and _is_data(item))):
+            working = self.varying.get(next(floats)) if type(item) in _FLOATS else None
+            if working is None and not (type(item) is Tensor and _is_data(item)):
                 return item
-            tensor = next(tensors)
-            size = span_bytes(tensor)
-            start = int(tensor.storage_offset()) * tensor.element_size()
-            storage = tensor.untyped_storage()[start : start + size]
-            source = "float" if is_varying else "argument", len(regions)
-            regions.append(Region(source, storage, 0, size))
-            return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+            position, tensor = next(tensors)
+            if id(tensor) not in stand_ins or not snapshot.compares_identity:
+                size = span_bytes(tensor)
+                start = int(tensor.storage_offset()) * tensor.element_size()
+                storage = tensor.untyped_storage()[start : start + size]
+                source = "argument" if working is None else "float", position
+                regions.append(Region(source, storage, 0, size))
+                view = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+                stand_ins[id(tensor)] = view if working is None else VaryingFloat.of(view, working)
+            return stand_ins[id(tensor)]
 
         return _rebuild(self.args, isolate), _rebuild(self.kwargs, isolate), regions
+
+
+def _is_constant(item: slice) -> bool:
+    return SCALARS.issuperset(map(type, (item.start, item.stop, item.step)))
 
 
 def _is_data(tensor: Tensor) -> bool:
@@ -88,7 +115,7 @@ def span_bytes(tensor: Tensor) -> int:
 
 def _rebuild(item: Any, replace: Callable[[Any], Any]) -> Any:
     if type(item) is dict:
-        return {name: _rebuild(value, replace) for name, value in item.items()}
+        return dict(zip(*_rebuild([[*item], [*item.values()]], replace), strict=True))
     if type(item) in (tuple, list):
         return type(item)(_rebuild(value, replace) for value in item)
     return replace(item)

@@ -9,6 +9,10 @@ class CompileError(RuntimeError):
     """Code cannot be compiled with the same meaning that it has eagerly."""
 
 
+class Disturbed(CompileError):
+    """State that threads share changed during a trial, perhaps through no fault of the code."""
+
+
 def user_line() -> str:
     """The file and line of the innermost running code that is not a library's."""
     frame = sys._getframe(user_stacklevel() - 1)

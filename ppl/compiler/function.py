@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.arguments import Arguments
-from ppl.compiler.errors import CompileError
+from ppl.compiler.errors import CompileError, Disturbed
 from ppl.compiler.reach import Opaque, Snapshot
 from ppl.compiler.record import Recorder
 from ppl.compiler.torch_internals import is_transformed
@@ -21,15 +21,17 @@ from ppl.compiler.trial import accepts_tensors_for_floats, record, record_twice
 from ppl.compiler.variant import Variant
 
 _MAX_SIGNATURES = 32
-_MAX_BRANCHES = 4
+_MAX_BRANCHES = 8
 # Compiling again is given up once it has happened this often without paying for itself, which
 # takes this many compiled calls each time.
 _PATIENCE = 8
 _CALLS_TO_REPAY = 100
+_FORGIVENESS = 0.1  # What an eager call repays, so that a function that has settled is tried again.
 _UNSETTLED = (
-    "it would have to be compiled again at almost every call, since its shapes, its Python state "
-    "or a value that Python reads keeps changing; pass what changes as a tensor"
+    "it would have to be compiled again at almost every call, since {} keeps changing; pass what "
+    "changes as a tensor"
 )
+_OTHER_CHANGES = "a shape, an argument that is not a tensor, or a value that Python reads"
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -79,7 +81,8 @@ class CompiledFunction(Opaque, ABC):
         self._varying: dict[int, torch.dtype] = {}
         self._floats: list[float] | None = []  # None once tensors have failed to stand in.
         self._layouts: set[Hashable] = set()
-        self._debt = 0
+        self._debt = 0.0
+        self._changed: str | None = None  # The Python state that last made a new snapshot differ.
         self._latest: Variant | None = None
         self._report = Report()
         self.lock = threading.RLock()  # A program has one arena.
@@ -131,6 +134,8 @@ class CompiledFunction(Opaque, ABC):
                     self.refuse(str(error), strict)
                 else:
                     return self._call(call, strict)
+            else:
+                self._debt -= _FORGIVENESS
             self._latest = None
         return self.eager(args, kwargs)
 
@@ -140,7 +145,14 @@ class CompiledFunction(Opaque, ABC):
         roots = self.context() + arguments.objects
         snapshot = self._snapshot
         if snapshot is None or not snapshot.holds(roots):
-            snapshot = self._snapshot = Snapshot(roots)
+            try:
+                earlier, snapshot = snapshot, Snapshot(roots)
+            except CompileError:
+                self._debt += _PATIENCE * _CALLS_TO_REPAY  # Finding that out is slow.
+                raise
+            self._snapshot = snapshot
+            if earlier is not None and earlier.key != snapshot.key:
+                self._changed = earlier.first_difference(snapshot)
         key = _key(arguments, snapshot)
         variants = self._cache.get(key)
         if variants:
@@ -173,7 +185,7 @@ class CompiledFunction(Opaque, ABC):
                 variant.connect(call.arguments, call.snapshot)
             committed, result = variant.call(call.snapshot)
             if committed:
-                self._latest, self._debt = variant, self._debt and self._debt - 1
+                self._latest, self._debt = variant, max(self._debt - 1, 0)
                 if position:
                     call.variants.insert(0, call.variants.pop(position))
                 return result
@@ -220,7 +232,8 @@ class CompiledFunction(Opaque, ABC):
             variant.connect(call.arguments, snapshot)
         except CompileError as error:
             self._debt += _CALLS_TO_REPAY
-            if error.__cause__ is None:  # A trial that raised may only have been unlucky.
+            # A trial that raised may only have been unlucky, as may one that a thread disturbed.
+            if error.__cause__ is None and not isinstance(error, Disturbed):
                 self._remember_refusal(call, str(error))
             if strict:
                 first.undo()
@@ -274,19 +287,21 @@ class CompiledFunction(Opaque, ABC):
             self._layouts.add(layouts)
         self._report = replace(
             self._report,
-            reason=_UNSETTLED,
+            reason=_UNSETTLED.format(repr(self._changed) if self._changed else _OTHER_CHANGES),
             compilations=self._report.compilations + 1,
             compile_seconds=self._report.compile_seconds + seconds,
         )
 
 
 def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:
-    modes = torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
-    return snapshot.key, modes, *arguments.layouts, *arguments.scalars
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+    return snapshot.key, modes, arguments.aliases(snapshot), *arguments.layouts, *arguments.scalars
 
 
 def _working_dtype(call: Call) -> torch.dtype:
-    """The dtype for a tensor that stands in for a Python float."""
-    tensors = [*call.arguments.tensors, *call.snapshot.leaves]
+    """The dtype in which a float argument meets functions of tensors."""
+    given = Arguments(call.arguments.args, call.arguments.kwargs, {})
+    tensors = [*given.tensors, *call.snapshot.leaves]
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double else torch.get_default_dtype()

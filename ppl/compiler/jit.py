@@ -1,6 +1,7 @@
 """Compiles a function of tensors."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -37,6 +38,13 @@ class JitFunction(Generic[_P, _R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy compiles its own code. A decorated function is pickled by name, as others are."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return JitFunction, (self._compiled.fn, self._strict)
 
     @property
     def report(self) -> Report:

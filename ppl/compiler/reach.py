@@ -5,34 +5,45 @@ globals. In modules and in objects of plain user classes it follows only the nam
 mentions, so that a training loop's own counters do not look like changes to the model.
 """
 
+import array
 import ctypes
 import enum
 import gc
 import hashlib
 import io
 import logging
+import operator
+import os
+import queue
 import random
+import re
 import sys
 import types
 import weakref
-import zlib
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from itertools import chain
-from operator import attrgetter, call
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from ppl.ambient import AMBIENT_STATE
 from ppl.compiler.errors import CompileError
 from ppl.compiler.layout import Layout
-from ppl.compiler.torch_internals import GRADIENT_HOOKS, is_plain, watch_layouts
+from ppl.compiler.mentions import mentions
+from ppl.compiler.torch_internals import (
+    ACCUMULATION_HOOKS,
+    is_plain,
+    module_hooks,
+    validates_distributions,
+)
+from ppl.compiler.watch import LEAF_FACTS, MUTABLE, Watch, fingerprint
 
 _MAX_OBJECTS = 500_000
+_LARGEST_ARRAY = 2**24  # Bytes. Every call checks an array's contents.
 # Their code does not change, and their globals hold no model's state.
 _LIBRARIES = sys.stdlib_module_names | {
     *("ppl", "torch", "numpy", "scipy", "pandas", "sklearn", "matplotlib", "zuko"),
@@ -43,8 +54,25 @@ _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "eval", "glob
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.Size})
 _PRINTABLE = (torch.dtype, torch.device, np.dtype, np.generic, enum.Enum, str, int, float)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_LEAF_FACTS = attrgetter("grad", GRADIENT_HOOKS)
-_ABSENT = object()
+_BUFFERS = (np.ndarray, bytearray, memoryview, array.array, ctypes.Array, ctypes.c_int.__base__)
+_STREAM_READS = {"read", "readline", "readlines", "readinto", "next", "load"}
+# Code that makes one of these draws numbers that no state predicts.
+_FRESH_GENERATORS = {"default_rng", "SystemRandom", "urandom"}
+# Libraries call these on objects that need not derive from any class of theirs.
+_PROTOCOLS = frozenset(
+    {*dir(torch.distributions.Distribution), *dir(torch.distributions.Transform)}
+    | {
+        "score_parts",
+        "condition",
+        "apply",
+        "check",
+        "loss",
+        "differentiable_loss",
+        "loss_and_grads",
+    }
+)
+_BARE_MODULES = {"Module", "PyroModule", "object"}  # They read no public attribute but "training".
+_TYPE = "__class__"  # The name under which an instance leads to its class.
 
 
 class Region(NamedTuple):
@@ -70,38 +98,8 @@ class Opaque:
         return ()
 
 
-_IDENTIFIED = (logging.Logger, io.IOBase, types.CodeType, types.FrameType)
-
-
-def _is_library(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
-
-
-def _mentions(code: types.CodeType) -> set[str]:
-    names = set(code.co_names)
-    for item in code.co_consts:
-        if isinstance(item, types.CodeType):
-            names |= _mentions(item)
-        elif isinstance(item, str):
-            names.update(item.split("."))
-    return names
-
-
-def _checksum(buffer: Any) -> int:
-    if isinstance(buffer, np.ndarray) and (
-        buffer.dtype.kind in "OmM" or not buffer.flags.c_contiguous
-    ):
-        buffer = buffer.tobytes()
-    return zlib.crc32(buffer)
-
-
-def _identities(objects: tuple[object, ...]) -> bytes:
-    """The addresses in a tuple. Comparing these is thirty times as fast as ``is`` on each pair."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
-
-
-def _contents(holder: object) -> bytes:
-    return _identities(tuple(gc.get_referents(holder)))
+_IGNORED = (Opaque, logging.Logger, io.IOBase, types.CodeType, types.FrameType)
+_IGNORED_NAMES = {"BlockValuesRefs"}  # Where pandas lists the views of a column.
 
 
 class Snapshot:
@@ -116,41 +114,31 @@ class Snapshot:
         self.roots = list(roots)
         self.token = object()  # Identifies this snapshot without keeping its data alive.
         self.anchors: list[object] = []
-        self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
-        self.iterator: str | None = None
+        self.obstacle: str | None = None  # Why no call in this state can be compiled.
+        self.compares_identity = False
+        self.watch = Watch()
+        self.tensors = self.watch.tensors
+        self._tensor_names: list[str] = []
         self._facts: list[tuple[str, object]] = []
         self._visited: dict[int, tuple[int, object]] = {}
         self._pending: list[tuple[str, Any]] = [("an argument", root) for root in reversed(roots)]
         self._names: set[str] = set()
         self._filtered: list[tuple[Any, set[str]]] = []
-        self._classes: dict[int, type] = {}
+        self._done: set[object] = set()
         self._running = {frame.f_code for frame in _frames()}
-        # What ``holds`` looks at: whole objects, single entries of dicts, and anything else.
-        self._watched: list[Any] = []
-        self._entries: list[tuple[Any, str]] = []
-        self._peeks: list[Callable[[], object]] = []
-        self._probes: list[tuple[Callable[[], object], object]] = []
-        self._saved: list[tuple[Any, Any]] = []
+        self._stream: str | None = None
+        self._counters: set[str] = set()
         self._walk()
-        self.regions = self._find_regions()
+        self._find_regions()
         self.key = hashlib.blake2b(repr([fact for _, fact in self._facts]).encode()).digest()
-        self.leaves = [t for t in self.tensors if t.requires_grad and t.is_leaf]
-        self._layouts_hold = watch_layouts(self.tensors)
-        self._spaces = [space for space, _ in self._entries]
-        self._keys = [name for _, name in self._entries]
-        self._sized = [space for space, _ in self._filtered]
-        # Keeping the objects keeps their addresses from being used again.
-        self._objects, self._observed = self._observe(roots)
+        self.positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.watch.seal(roots)
+        self.leaves = self.watch.leaves
+        #: A quick check that a snapshot of given roots would equal this one, addresses included.
+        self.holds = self.watch.holds
         del self._visited, self._running
-
-    def holds(self, roots: Sequence[object]) -> bool:
-        """A quick check that a new snapshot would equal this one, addresses included."""
-        return (
-            self._observe(roots)[1] == self._observed
-            and self._layouts_hold()
-            and (not self._probes or all(probe() == value for probe, value in self._probes))
-        )
 
     def first_difference(self, other: "Snapshot") -> str | None:
         """The name of something that the two snapshots disagree on, addresses included."""
@@ -159,45 +147,14 @@ class Snapshot:
                 return name
         if self.key != other.key:
             return "an attribute"
-        for tensor, name, twin in zip(self.tensors, self._tensor_names, other.tensors, strict=True):
-            if tensor.data_ptr() != twin.data_ptr():
+        for position, name in enumerate(self._tensor_names):
+            is_same = self.tensors[position] is other.tensors[position]
+            if not is_same or self._addresses[position] != other._addresses[position]:
                 return name
         return None
 
-    def restore(self) -> None:
-        """Puts back the contents of containers, closures, attributes and globals."""
-        for holder, contents in self._saved:
-            if isinstance(holder, types.CellType):
-                holder.cell_contents = contents
-            elif isinstance(holder, tuple):
-                setattr(holder[0], holder[1], contents)
-            elif isinstance(holder, np.ndarray):
-                holder[...] = contents
-            elif _contents(holder) != _contents(contents):
-                holder.clear()
-                (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
-        for (space, name), value in zip(self._entries, self._objects, strict=False):
-            if space.get(name, _ABSENT) is value:
-                continue
-            if id(space) in self._classes:  # Python caches the attributes of classes.
-                setattr(self._classes[id(space)], name, value)
-            else:
-                space[name] = value
-
-    def _observe(self, roots: Sequence[object]) -> tuple[tuple[object, ...], list[object]]:
-        """Runs in C from end to end, since it comes before every compiled call."""
-        objects = (
-            *map(dict.get, self._spaces, self._keys),
-            *gc.get_referents(*self._watched),
-            *map(call, self._peeks),
-            *chain.from_iterable(map(_LEAF_FACTS, self.leaves)),
-            *roots,
-        )
-        addresses = map(Tensor.data_ptr, self.tensors)
-        return objects, [_identities(objects), *map(len, self._sized), *addresses]
-
     def _walk(self) -> None:
-        self._tensor_names: list[str] = []
+        self._peek("torch's validation", validates_distributions)
         while self._pending:
             while self._pending:
                 name, item = self._pending.pop()
@@ -206,20 +163,68 @@ class Snapshot:
                 raise CompileError(f"it can reach more than {_MAX_OBJECTS:,} Python objects")
             everything = not self._names.isdisjoint(_REFLECTION)
             for space, taken in self._filtered:
-                is_module = "__name__" in space
-                wanted = (
-                    space.keys() if everything and not is_module else space.keys() & self._names
-                )
+                wanted = space.keys() & self._names
+                if everything and "__name__" in space:  # Only a module's settings, not its code.
+                    wanted |= {
+                        n for n, v in space.items() if type(v) in SCALARS or type(v) is Tensor
+                    }
+                elif everything:
+                    wanted = set(space)
                 self._follow_entries(space, wanted - taken)
                 taken |= wanted
+            if not self._names.isdisjoint(("environ", "getenv")):
+                self._follow_once("os.environ", [os.environ])
+        if self._stream and not self._names.isdisjoint(_STREAM_READS):
+            self._note_iterator(self._stream)
+        for name in self._names & self._counters:
+            self.obstacle = (
+                f"it reads {name}, which changes while compiled code runs; anneal with kl_weight, "
+                "or pass the number as an argument"
+            )
+        for name in self._names & _FRESH_GENERATORS:
+            self.obstacle = f"its code draws random numbers outside torch, from {name}"
+
+    def _note_iterator(self, name: str) -> None:
+        self.obstacle = (
+            f"it can reach the iterator {name!r}, which compiled code cannot advance; "
+            "pass each batch as an argument"
+        )
+
+    def _is_new(self, task: object) -> bool:
+        is_new = task not in self._done
+        self._done.add(task)
+        return is_new
+
+    def _follow_once(self, name: str, children: Iterable[object]) -> None:
+        if self._is_new(name):
+            self._follow(name, children)
+
+    def _peek(self, name: str, getter: Callable[[], object]) -> None:
+        self.watch.peeks.append(getter)
+        self._follow(name, [getter()])
+
+    def _filter(self, space: dict[str, Any], taken: Iterable[str] = ()) -> None:
+        """Follows just those entries of a namespace that user code mentions."""
+        if self._is_new(id(space)):
+            self._filtered.append((space, set(taken)))
+            (self.watch.sized if "__name__" in space else self.watch.keyed).append(space)
+
+    def _is_library(self, module: object) -> bool:
+        """Code of ppl's own also leads to the state that its statements read."""
+        package = module.partition(".")[0] if isinstance(module, str) else None
+        if package == "ppl" and not str(module).startswith("ppl.compiler") and self._is_new("ppl"):
+            for getter in AMBIENT_STATE:
+                self._peek("the parameter store, the handlers or a setting", getter)
+        return package in _LIBRARIES
 
     def _follow(self, name: str, children: Iterable[object]) -> None:
         self._pending += [(name, child) for child in children]
 
     def _follow_entries(self, space: dict[str, Any], names: Iterable[str]) -> None:
         for name in sorted(names):
-            self._entries.append((space, name))
-            self._pending += [(name, space[name]), (name, name)]
+            self.watch.add_entry(space, name)
+            if name in space:
+                self._pending += [(name, space[name]), (name, name)]
 
     def _identify(self, item: object) -> int:
         self.anchors.append(item)
@@ -228,42 +233,48 @@ class Snapshot:
     def _visit(self, name: str, item: Any) -> object:
         """Gives the facts about ``item`` itself, and queues what it refers to."""
         kind = type(item)
-        if kind in SCALARS or isinstance(item, _PRINTABLE):
+        if kind in SCALARS:
             return repr(item)
+        if isinstance(item, _PRINTABLE):
+            self._follow(_TYPE, [kind])
+            return repr(item)
+        # A constructor mentions every attribute, so only code that names the class can run it.
+        if isinstance(item, type) and name != _TYPE and self._is_new((item, "__init__")):
+            for space in self._namespaces(item):
+                self._follow_entries(space, space.keys() & {"__init__"})
         if id(item) in self._visited:
             return self._visited[id(item)][0]
         self._visited[id(item)] = len(self._visited), item
         if isinstance(item, Tensor):
             return self._visit_tensor(name, item)
-        if isinstance(item, dict | list | tuple | set | frozenset | deque):
+        if isinstance(item, (*MUTABLE, tuple, frozenset)):
             return self._visit_container(name, item)
         if isinstance(item, types.FunctionType):
             return self._visit_function(item)
         if isinstance(item, type):
             return self._visit_class(item)
         if isinstance(item, types.ModuleType):
-            if not _is_library(item.__name__):
-                self._filtered.append((vars(item), set()))
+            if not self._is_library(item.__name__):
+                self._filter(vars(item))
             return self._identify(item)
-        if isinstance(item, np.ndarray | bytearray):
-            self._probes.append((partial(_checksum, item), _checksum(item)))
-            if isinstance(item, np.ndarray) and item.flags.writeable and item.size < 1000:
-                self._saved.append((item, item.copy()))
-            return repr(getattr(item, "dtype", None)), np.shape(item), self._probes[-1][1]
+        if isinstance(item, _BUFFERS):
+            return self._visit_buffer(name, item)
         if isinstance(item, _GENERATORS):
             self.generators.append(item)
             return "generator"
         if isinstance(item, Opaque):
             self._follow(name, item.recorded_parts())
-        if isinstance(item, (Opaque, *_IDENTIFIED)):
+            attributes = getattr(item, "__dict__", {}).items()
+            self._counters.update(n for n, v in attributes if type(v) is int and n[0] != "_")
+        if isinstance(item, io.IOBase):
+            self._stream = name
+        if isinstance(item, _IGNORED) or kind.__name__ in _IGNORED_NAMES:
             return kind.__name__
-        if isinstance(item, Iterator):
-            self.iterator = name
+        if isinstance(item, Iterator | queue.SimpleQueue):
+            self._note_iterator(name)
             return "iterator"
         if isinstance(item, weakref.ref | ContextVar):
-            peek = item if isinstance(item, weakref.ref) else partial(item.get, None)
-            self._peeks.append(peek)
-            self._follow(name, [peek()])
+            self._peek(name, item if isinstance(item, weakref.ref) else partial(item.get, None))
             return kind.__name__
         return self._visit_object(name, item)
 
@@ -273,26 +284,44 @@ class Snapshot:
         self.tensors.append(tensor)
         self._tensor_names.append(name)
         if tensor.requires_grad and tensor.is_leaf:
-            self._follow(f"{name}.grad", _LEAF_FACTS(tensor))
-        return (
-            str(tensor.dtype),
-            tensor.requires_grad,
-            tensor.shape,
-            tensor.stride(),
-            tensor.is_leaf,
-        )
+            self._follow(f"{name}.grad", LEAF_FACTS(tensor))
+        if getattr(tensor, ACCUMULATION_HOOKS):
+            self.obstacle = f"{name!r} has a hook that waits for its accumulated gradient"
+        if vars(tensor):
+            self._filter(vars(tensor))
+        history = tensor.grad_fn and self._identify(tensor.grad_fn)
+        return str(tensor.dtype), tensor.requires_grad, tensor.shape, tensor.stride(), history
+
+    def _visit_buffer(self, name: str, buffer: Any) -> object:
+        if isinstance(buffer, np.memmap) and buffer.mode == "r":
+            return self._identify(buffer)
+        if getattr(buffer, "nbytes", 0) > _LARGEST_ARRAY:
+            self.obstacle = (
+                f"it can reach {buffer.nbytes >> 20} MB of NumPy data in {name!r}, which each "
+                "call would have to check; convert it to a tensor once, outside the model"
+            )
+            return self._identify(buffer)
+        if isinstance(buffer, np.ndarray):
+            self.watch.arrays.append(buffer)
+            self._follow(name, [getattr(buffer, "__dict__", None)])  # A masked array's mask.
+            if buffer.dtype == object:
+                self._follow(name, [item for item in buffer.flat if type(item) not in SCALARS])
+                self.anchors.append(buffer.copy())  # The checksum is of their addresses.
+        return repr(self.watch.add_probe(partial(fingerprint, buffer)))
 
     def _visit_container(self, name: str, container: Any) -> object:
         kind = type(container)
-        if not isinstance(container, tuple | frozenset):
-            self._watched.append(container)
-            self._saved.append(
-                (container, (dict if isinstance(container, dict) else list)(container))
-            )
+        if isinstance(container, MUTABLE):
+            self.watch.holders.append(container)
+            # Referents show neither string keys nor where one container's items end.
+            if container and ("attributes", id(container)) not in self._done:
+                self.watch.sized.append(container)
+                self.watch.keyed += [container] * isinstance(container, dict)
         if kind.__module__ not in ("builtins", "collections"):
-            self._follow(name, [kind, getattr(container, "__dict__", None)])
+            self._follow(_TYPE, [kind])
+            self._follow(name, [getattr(container, "__dict__", None)])
         if isinstance(container, dict):
-            for key, value in dict.items(container):
+            for key, value in container.items() if kind is OrderedDict else dict.items(container):
                 self._pending += [(key if isinstance(key, str) else name, value), (name, key)]
         elif SCALARS.issuperset(map(type, container)):
             return kind.__name__, repr(list(container))
@@ -301,51 +330,76 @@ class Snapshot:
         return kind.__name__, len(container)
 
     def _visit_function(self, function: types.FunctionType) -> object:
-        code = function.__code__
+        code, space = function.__code__, function.__globals__
         self._pending += zip(code.co_freevars, function.__closure__ or (), strict=True)
-        if not _is_library(function.__globals__.get("__name__")):
-            names = _mentions(code)
-            self._names |= names
-            self._follow_entries(function.__globals__, names & function.__globals__.keys())
+        if not self._is_library(space.get("__name__")):
+            used = mentions(code)
+            self._names |= used.names
+            self.compares_identity |= used.compares_identity
+            self._follow_entries(space, used.globals)
+            if not used.globals.isdisjoint(("globals", "eval")):
+                self._filter(space)
+            for name, module in list(sys.modules.items()) if used.imports else ():
+                if name.rpartition(".")[2] in used.names:
+                    self._follow(name, [module])
             defaults = [function.__defaults__, function.__kwdefaults__, vars(function)]
             self._follow(code.co_name, defaults)
-            self._watched.append(function)
+            self.watch.holders.append(function)
         return self._identify(code)
 
-    def _visit_class(self, kind: type) -> object:
+    def _namespaces(self, kind: type) -> Iterator[dict[str, Any]]:
+        """Those of the bases that are the user's own."""
         for base in kind.__mro__:
-            if _is_library(base.__module__):
-                continue
-            (space,) = gc.get_referents(vars(base))
-            self._classes[id(space)] = base
-            # A library may call any method, but not the one that is running the training loop.
+            if not self._is_library(base.__module__):
+                (space,) = gc.get_referents(vars(base))
+                self.watch.classes[id(space)] = base
+                yield space
+
+    def _visit_class(self, kind: type) -> object:
+        if issubclass(kind, torch.nn.Module):
+            self._follow_once("a global module hook", module_hooks())
+        inherited = [base for base in kind.__mro__ if self._is_library(base.__module__)]
+        for space in self._namespaces(kind):
+            # Other methods, such as those of a training loop, count only if code mentions them.
             names = {
                 name
                 for name, member in space.items()
                 if name != "__init__"
                 and (callable(member) or not name.startswith(("__", "_abc_")))
                 and getattr(member, "__code__", None) not in self._running
+                and (
+                    not isinstance(member, types.FunctionType)
+                    or name.startswith(("__", "_pyro_"))
+                    or name in _PROTOCOLS
+                    or any(hasattr(base, name) for base in inherited)
+                )
             }
             self._follow_entries(space, names)
-            self._filtered.append((space, names | {n for n in space if n.startswith("__")}))
+            self._filter(space, names | {name for name in space if name.startswith("__")})
         return self._identify(kind)
 
     def _visit_object(self, name: str, item: Any) -> object:
         kind = type(item)
         attributes = getattr(item, "__dict__", None)
-        is_plain_class = not any(_is_library(base.__module__) for base in kind.__mro__[:-1])
-        if is_plain_class and type(attributes) is dict and not hasattr(kind, "__slots__"):
-            self._filtered.append((attributes, set()))
-            self._follow(name, [kind])
+        self._follow(_TYPE, [kind])
+        libraries = {base.__name__ for base in kind.__mro__ if self._is_library(base.__module__)}
+        is_users = libraries <= _BARE_MODULES and not self._is_library(kind.__module__)
+        if is_users and type(attributes) is dict and not hasattr(kind, "__slots__"):
+            names = [n for n in attributes if n[0] == "_" or n == "training"] * (len(libraries) > 1)
+            self._follow_entries(attributes, names)
+            self._filter(attributes, names)
+            self.watch.instances.append(item)
             return "object"
-        children = gc.get_referents(item)
-        self._watched.append(item)
+        if hasattr(kind, "shared_tables"):
+            self.watch.shared.update(map(id, item.shared_tables()))
+        children = [child for child in gc.get_referents(item) if child is not kind]
+        self.watch.holders.append(item)
+        self._done.add(("attributes", id(attributes)))
         self._follow(name, [*children, attributes if type(attributes) is dict else None])
-        if isinstance(item, types.CellType) and children:
-            self._saved.append((item, children[0]))
-        for slot in getattr(kind, "__slots__", ()):
-            if not slot.startswith("__") and hasattr(item, slot):
-                self._saved.append(((item, slot), getattr(item, slot)))
+        if isinstance(item, operator.attrgetter | operator.methodcaller):
+            self._names.update(re.findall(r"\w+", repr(item)))
+        if isinstance(item, torch.jit.ScriptModule):  # Its tensors are held outside Python.
+            return self.watch.add_probe(lambda: [t.data_ptr() for t in item.state_dict().values()])
         # An object that shows nothing of itself is known by its identity.
         if (
             attributes is not None
@@ -355,7 +409,7 @@ class Snapshot:
             return kind.__name__
         return self._identify(item)
 
-    def _find_regions(self) -> list[Region]:
+    def _find_regions(self) -> None:
         """One region for each storage, just wide enough for the tensors that view it."""
         regions: dict[int, Region] = {}
         starts = []
@@ -371,7 +425,8 @@ class Snapshot:
         for name, (key, start) in zip(self._tensor_names, starts, strict=True):
             region = regions[key]
             self._facts.append((name, (region.source, start - region.start)))
-        return list(regions.values())
+        self.regions = list(regions.values())
+        self.sources = [regions[key].source for key, _ in starts]  # One for each tensor.
 
 
 def _frames() -> Iterator[types.FrameType]:

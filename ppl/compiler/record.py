@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
 from ppl.compiler.errors import user_line
+from ppl.compiler.escapes import EscapeWatch
 from ppl.compiler.layout import Layout
 from ppl.compiler.reach import SCALARS, Region, Snapshot
 from ppl.compiler.tape import Entry, Reachable, Ref, Storage, Tape, collect, substitute, to_bytes
@@ -27,15 +28,9 @@ from ppl.compiler.torch_internals import (
 aten = torch.ops.aten
 
 MAX_OPERATORS = 500_000
+RESEEDING = "it, or another thread, changes the state of torch's random generator"
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
-# These hand a tensor's contents to Python without running an operator.
-_ESCAPES = frozenset(
-    {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
-)
-_SCALAR_READS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__"})
-# These copy the numbers out of tensors that they find inside a list.
-_CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
 def is_recording() -> bool:
@@ -62,11 +57,12 @@ class Recorder(DispatchMode):
         self.tape = Tape()
         self.refusal: str | None = None
         self.is_too_long = False
+        self.caught: Exception | None = None  # What an operator raised, if that is the refusal.
         self.divergence: tuple[int, str] | None = None
         # Memory that the call used though neither ``snapshot`` nor ``arguments`` lists it.
         self.unlisted: list[Region] = []
         self._regions = {id(region.storage): region for region in (*snapshot.regions, *arguments)}
-        self._reachable = {id(tensor): Reachable(i) for i, tensor in enumerate(snapshot.tensors)}
+        self._reachable = {key: Reachable(i) for key, i in snapshot.positions.items()}
         self._expected, self._draws = expected, draws or {}
         self._seen: dict[int, tuple[weakref.ref[UntypedStorage], int, int]] = {}
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
@@ -75,7 +71,8 @@ class Recorder(DispatchMode):
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls ``function`` and returns its result."""
-        with _EscapeWatch(self), self:
+        torch.clear_autocast_cache()  # A cached copy of a weight would look like a constant.
+        with EscapeWatch(self), self:
             result = function()
         self._check_generator()
         for tensor, contents, line in self._exposed:
@@ -96,6 +93,10 @@ class Recorder(DispatchMode):
             if (like is None or key in like._backups) and storage.nbytes() == backup.nbytes():
                 storage.copy_(backup)
 
+    def has_written_to(self, array: np.ndarray) -> bool:
+        start = array.__array_interface__["data"][0]
+        return any(0 <= start - at < old.nbytes() for at, (_, old) in self._backups.items())
+
     def note_read(self, tensor: Tensor, shares_memory: bool = False) -> None:
         """Notes that Python now knows what ``tensor`` holds."""
         if self.refusal is None and is_plain(tensor):
@@ -113,7 +114,14 @@ class Recorder(DispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with without_modes():
-            return self._dispatch(op, args, kwargs or {})
+            try:
+                return self._dispatch(op, args, kwargs or {})
+            except Exception as error:
+                # No guard could tell whether it would raise again. A view fails by shapes alone.
+                if self.refusal is None and not traits(op).is_view:
+                    self.caught = Exception(str(error))
+                    self.refuse(f"it catches an error of {op}")
+                raise
 
     def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors, known = collect([*args, kwargs], Tensor), traits(op)
@@ -286,7 +294,7 @@ class Recorder(DispatchMode):
 
     def _check_generator(self) -> None:
         if not torch.equal(self._rng_state, torch.get_rng_state()):
-            self.refuse("it sets the state of torch's random generator")
+            self.refuse(RESEEDING)
 
     def _refuse_tensors(self, op: OpOverload, tensors: list[Tensor]) -> None:
         odd = next(tensor for tensor in tensors if not is_plain(tensor))
@@ -294,31 +302,3 @@ class Recorder(DispatchMode):
             return
         kind = "a tensor that is not plain and dense" if odd.is_cpu else f"a {odd.device} tensor"
         self.refuse(f"{op} uses {kind}, and native code runs on dense CPU tensors only")
-
-
-class _EscapeWatch(TorchFunctionMode):
-    """Tells a recorder of the reads that run no operator."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        name, recorder = getattr(function, "__name__", ""), self.recorder
-        if name in _ESCAPES:
-            recorder.note_read(args[0], shares_memory=name in ("numpy", "__array__", "__dlpack__"))
-        elif name in _CONSTRUCTORS:
-            lists = [arg for arg in (*args, *(kwargs or {}).values()) if type(arg) in (list, tuple)]
-            for tensor in collect(lists, Tensor):
-                recorder.note_read(tensor)
-        taped = len(recorder.tape.entries)
-        result = function(*args, **kwargs or {})
-        if name in _SCALAR_READS and len(recorder.tape.entries) == taped:
-            recorder.note_read(args[0])
-        return result

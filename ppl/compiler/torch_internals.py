@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
     "DispatchMode",
     "OpOverload",
     "OpOverloadPacket",
     "tree_flatten",
+    "tree_map_only",
     "tree_unflatten",
 ]
 
-GRADIENT_HOOKS = "_backward_hooks"  # The attribute that Tensor.register_hook fills.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+# The attributes that Tensor.register_hook and register_post_accumulate_grad_hook fill.
+GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 class DispatchMode(TorchDispatchMode):
@@ -37,8 +43,31 @@ def dispatch_modes() -> list[TorchDispatchMode]:
 
 
 def is_transformed() -> bool:
-    """Whether a dispatch mode or a ``torch.func`` transform needs to see each operator."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
+    """Whether a mode, forward-mode AD or a ``torch.func`` transform needs to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (torch._C._len_torch_function_stack() and not all(map(_selects_cpu, function_modes())))
+    )
+
+
+def _selects_cpu(mode: object) -> bool:
+    return isinstance(mode, DeviceContext) and mode.device.type == "cpu"
+
+
+def module_hooks() -> list[object]:
+    """The tables of the hooks that apply to every ``nn.Module``."""
+    names = vars(torch.nn.modules.module)
+    return [
+        names[f"_global_{way}_{when}hooks"]
+        for way in ("forward", "backward")
+        for when in ("", "pre_")
+    ]
+
+
+def validates_distributions() -> bool:
+    return torch.distributions.Distribution._validate_args
 
 
 class without_modes:

@@ -1,6 +1,8 @@
 """Trial calls that leave no trace, and the proof that one recording stands for all calls."""
 
+import operator
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +11,9 @@ import numpy as np
 import torch
 
 from ppl.compiler.arguments import Arguments
-from ppl.compiler.errors import CompileError, changing_read
+from ppl.compiler.errors import CompileError, Disturbed, changing_read
 from ppl.compiler.reach import Snapshot
-from ppl.compiler.record import Recorder
+from ppl.compiler.record import RESEEDING, Recorder
 from ppl.compiler.tape import Tape
 from ppl.compiler.torch_internals import tree_flatten
 
@@ -27,12 +29,15 @@ def record(
     draws: dict[int, list[torch.Tensor]] | None = None,
 ) -> Any:
     """Calls ``function`` under a new recorder, which joins ``recorders`` even if it raises."""
-    args, kwargs, regions = arguments.isolated()
+    args, kwargs, regions = arguments.isolated(snapshot)
     recorders.append(Recorder(snapshot, regions, expected, draws))
-    before = Arguments(args, kwargs, {})
+    before = tree_flatten((args, kwargs))
     result = recorders[-1].run(lambda: function(*args, **kwargs))
-    if Arguments(args, kwargs, {}).scalars != before.scalars:
+    leaves, structure = tree_flatten((args, kwargs))
+    if structure != before[1] or not all(map(operator.is_, leaves, before[0])):
         recorders[-1].refuse("it changes a list or dict among its arguments")
+    if any(map(recorders[-1].has_written_to, snapshot.watch.arrays)):
+        recorders[-1].refuse("it changes a tensor that shares memory with a NumPy array")
     return result
 
 
@@ -61,14 +66,13 @@ def _differ(state: Any, other: Any) -> bool:
 @contextmanager
 def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
     """Undoes the calls recorded in the block, and refuses them if they changed Python state."""
-    if snapshot.iterator is not None:
-        raise CompileError(
-            f"it can reach the iterator {snapshot.iterator!r}, which compiled code cannot advance; "
-            "pass each batch as an argument"
-        )
+    if snapshot.obstacle is not None:
+        raise CompileError(snapshot.obstacle)
+    restore = snapshot.watch.save()
     generators = [random, np.random, *snapshot.generators]
     states = [_generator_state(generator) for generator in generators]
     torch_state = torch.get_rng_state()
+    torch.rand((), device="cpu")  # So that setting the seed shows, whatever the last call left.
     recorders: list[Recorder] = []
     try:
         yield recorders
@@ -79,7 +83,7 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
     finally:
         changed = snapshot.first_difference(Snapshot(snapshot.roots))
         if changed is not None:
-            snapshot.restore()
+            restore()
         for recorder in reversed(recorders):
             recorder.undo()
         torch.set_rng_state(torch_state)
@@ -88,15 +92,17 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
             if _differ(state, _generator_state(generator)):
                 _set_generator_state(generator, state)
                 drew = True
+    shared = Disturbed if threading.active_count() > 1 else CompileError
     for recorder in recorders:
         if recorder.refusal is not None:
-            raise CompileError(recorder.refusal)
+            kind = shared if recorder.refusal.startswith(RESEEDING) else CompileError
+            raise kind(recorder.refusal) from recorder.caught
     divergence = recorders[-1].divergence
     line = f" (at {divergence[1]})" if divergence else _definition(snapshot.roots)
     if drew:
         raise CompileError(f"it draws random numbers outside torch's default generator{line}")
     if changed is not None:
-        raise CompileError(
+        raise shared(
             f"each call changes Python state, namely {changed!r}{line}; keep running state in a "
             "tensor that is updated in place, or pass it as an argument"
         )
@@ -119,7 +125,10 @@ def record_twice(function: Function, arguments: Arguments, snapshot: Snapshot) -
     """A recording that a second call, at other draws and after any update, repeats exactly."""
     with trial(snapshot) as recorders:
         record(function, arguments, snapshot, recorders)
-        if recorders[0].refusal is None:
+        is_steady = snapshot.holds(snapshot.roots) or not snapshot.first_difference(
+            Snapshot(snapshot.roots)
+        )
+        if recorders[0].refusal is None and is_steady:
             record(function, arguments, snapshot, recorders, recorders[0].tape)
     return recorders[0]
 

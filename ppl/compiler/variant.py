@@ -37,6 +37,7 @@ class Variant:
         self.program = Program(lowered, [KEY, *self._feeds], hoist)
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
         self._written = {source for source, storage in used.items() if storage.written}
+        self._changes = [i for i, source in enumerate(snapshot.sources) if source in self._written]
         self._arguments: list[tuple[Hashable, int]] = [
             (source, source[1])
             for source in used
@@ -57,6 +58,8 @@ class Variant:
             moved = {r.source: r.address for r in snapshot.regions if r.source in self._bytes}
         for source, position in self._arguments:
             address = arguments.tensors[position].data_ptr()
+            if source in self._written:
+                bump_versions([arguments.tensors[position]])
             if address != self._addresses.get(source):
                 moved[source] = address
         if moved:
@@ -140,5 +143,5 @@ class Variant:
                 keys[: program.committed].random_()
 
     def _note_writes(self, snapshot: Snapshot) -> None:
-        if self._written and snapshot.leaves:
-            bump_versions(snapshot.leaves)
+        if self._changes:
+            bump_versions([*map(snapshot.tensors.__getitem__, self._changes)])
