@@ -53,7 +53,7 @@ class Arguments:
                 self.tensors.append(item)
                 self.layouts.append((len(self.scalars), item.dtype, item.shape, item.stride()))
             elif kind in (tuple, list, dict):
-                self.scalars.append((kind, len(item)))
+                self.scalars.append((kind.__name__, len(item)))
                 self._add(item)
                 if kind is dict:
                     self._add(item.values())

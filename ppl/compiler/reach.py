@@ -54,7 +54,7 @@ _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "eval", "glob
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.Size})
 _PRINTABLE = (torch.dtype, torch.device, np.dtype, np.generic, enum.Enum, str, int, float)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_BUFFERS = (np.ndarray, bytearray, memoryview, array.array, ctypes.Array, ctypes.c_int.__base__)
+_BUFFERS = (np.ndarray, bytearray, memoryview, array.array, ctypes.Array, ctypes._SimpleCData)
 _STREAM_READS = {"read", "readline", "readlines", "readinto", "next", "load"}
 # Code that makes one of these draws numbers that no state predicts.
 _FRESH_GENERATORS = {"default_rng", "SystemRandom", "urandom"}

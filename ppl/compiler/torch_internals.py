@@ -143,7 +143,8 @@ def watch_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:
 
     It also fails under other thread-local modes than the present ones, such as inference mode.
     """
-    guards = torch._C._dynamo.guards.TensorGuards(
+    make_guards: Any = torch._C._dynamo.guards.TensorGuards  # Its type stub is wrong.
+    guards = make_guards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
