@@ -13,6 +13,7 @@ Pyro's four ``validate_*`` settings are all other names for ``validate``.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -37,11 +38,22 @@ class _Setting(NamedTuple):
 _SETTINGS: dict[str, _Setting] = {}
 _validate = True
 _module_local_params = False
+_SUSPENDED = ContextVar("validation_suspended", default=False)
 
 
 def validation_enabled() -> bool:
     """Whether distributions, handlers and inference check their inputs."""
-    return _validate
+    return _validate and not _SUSPENDED.get()
+
+
+@contextmanager
+def suspend_validation() -> Iterator[None]:
+    """Turns ppl's checks off in this thread alone, where :func:`context` would reach them all."""
+    token = _SUSPENDED.set(True)
+    try:
+        yield
+    finally:
+        _SUSPENDED.reset(token)
 
 
 def module_local_params() -> bool:

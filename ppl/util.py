@@ -42,9 +42,9 @@ def user_stacklevel() -> int:
 
 def set_rng_seed(rng_seed: int) -> None:
     """Seeds the global generators of torch, NumPy and Python."""
-    torch.manual_seed(rng_seed)
-    random.seed(int(rng_seed))
-    np.random.seed(rng_seed % 2**32)
+    torch.manual_seed(seed := int(rng_seed))
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def get_rng_state() -> dict[str, Any]:
@@ -67,6 +67,16 @@ def set_rng_state(state: dict[str, Any]) -> None:
         np.random.set_state(state["numpy"])
     if "cuda" in state:
         torch.cuda.set_rng_state_all(state["cuda"])
+
+
+@contextmanager
+def preserve_rng_state() -> Iterator[None]:
+    """Puts the state of those generators back on exit."""
+    state = get_rng_state()
+    try:
+        yield
+    finally:
+        set_rng_state(state)
 
 
 def torch_isnan(x: Tensor | float) -> Tensor | bool:

@@ -1,5 +1,6 @@
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -63,3 +64,16 @@ def test_warnings_about_nan_and_infinity():
     with pytest.warns(UserWarning, match=r"\+inf: loss"):
         util.warn_if_inf(torch.inf, "loss", allow_neginf=True)
     assert util.warn_if_inf(-torch.inf, allow_neginf=True) == -torch.inf
+
+
+def test_suspended_validation_stays_in_its_thread():
+    with settings.suspend_validation(), ThreadPoolExecutor(1) as pool:
+        assert dist.Normal(0.0, -1.0).scale == -1
+        assert pool.submit(settings.validation_enabled).result()
+    assert settings.validation_enabled()
+
+
+@pytest.mark.parametrize("seed", [np.int32(3), torch.tensor(3)])
+def test_seed_may_be_any_integer(seed):
+    ppl.set_rng_seed(seed)
+    assert np.random.rand() == np.random.RandomState(3).rand()

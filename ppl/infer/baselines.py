@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ppl.distributions.util import broadcast_shape
-from ppl.infer.program import PARTICLE_PLATE
-from ppl.infer.sites import is_subsampled
+from ppl.infer.sites import PARTICLE_PLATE, is_subsampled
 from ppl.params import get_param_store
 from ppl.poutine.runtime import Message
 
@@ -67,7 +66,8 @@ def _decaying_average(site: Message, cost: Tensor, beta: float) -> Tensor:
             cost = cost.mean(frame.dim, keepdim=True)
     # It is kept in the store so that checkpoints have it. No optimizer sees it.
     key = f"__baseline_avg_downstream_cost_{site['name']}"
-    stored: Any = get_param_store().setdefault(key, lambda: torch.zeros_like(cost))
+    store = get_param_store()
+    stored: Any = store[key] if key in store else store.setdefault(key, torch.zeros_like(cost))
     average = stored.unconstrained()
     with torch.no_grad():
         if average.shape == cost.shape:

@@ -1,19 +1,20 @@
 """What the objectives read from a sample site."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch.distributions as td
 
 from ppl.distributions import ExpandedDistribution, MaskedDistribution
 from ppl.distributions.score_parts import Mask
-from ppl.distributions.util import (
-    broadcast_shape,
-)
+from ppl.distributions.util import broadcast_shape
 from ppl.ops.factors import Plate
 from ppl.poutine.indep_messenger import CondIndepStackFrame
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
+
+PARTICLE_PLATE = "num_particles_vectorized"
 
 
 def sample_sites(trace: Trace) -> dict[str, Message]:
@@ -28,8 +29,7 @@ def sample_sites(trace: Trace) -> dict[str, Message]:
 
 
 def _is_switched_off(site: Message) -> bool:
-    fn = site["fn"]
-    return site["mask"] is False or (isinstance(fn, MaskedDistribution) and fn._mask is False)
+    return site["mask"] is False or getattr(site["fn"], "_mask", None) is False
 
 
 def plates_of(site: Message) -> frozenset[Plate]:
@@ -62,9 +62,14 @@ def plate_shape(site: Message) -> tuple[int, ...]:
 
 def unwrap(fn: Any) -> Any:
     """Strips the wrappers that change only the shape or the mask of a distribution."""
-    while isinstance(fn, td.Independent | MaskedDistribution | ExpandedDistribution):
+    while _is_wrapper(type(fn)):
         fn = fn.base_dist
     return fn
+
+
+@lru_cache(maxsize=256)  # Every site asks at every step, and the classes are abstract, so slow.
+def _is_wrapper(kind: type) -> bool:
+    return issubclass(kind, td.Independent | MaskedDistribution | ExpandedDistribution)
 
 
 def split_mask(site: Message) -> tuple[td.Distribution, Mask]:

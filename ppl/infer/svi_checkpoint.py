@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ppl import settings
 from ppl.infer.capture import Capture
@@ -16,6 +17,7 @@ from ppl.optim import PyroOptim, nested
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
+from ppl.params.snapshots import install_loaded
 from ppl.params.state import pack_state, unpack_state
 from ppl.poutine.messenger import unwrap
 from ppl.util import get_rng_state, set_rng_state
@@ -43,12 +45,15 @@ class Fit(NamedTuple):
 
     def local_tensors(self) -> dict[str, Tensor]:
         """The state that model and guide keep out of the store under ``module_local_params``."""
+        return self.module_tensors() if settings.module_local_params() else {}
+
+    def module_tensors(self) -> dict[str, Tensor]:
+        """The state of model and guide, if they are modules or methods of modules."""
         tensors: dict[str, Tensor] = {}
-        if settings.module_local_params():
-            for role, program in (("model", self.model), ("guide", self.guide)):
-                if (module := _module_of(program)) is not None:
-                    tensors |= module.state_dict(prefix=f"local/{role}.", keep_vars=True)
-        return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+        for role, program in (("model", self.model), ("guide", self.guide)):
+            if (module := _module_of(program)) is not None:
+                tensors |= module.state_dict(prefix=f"local/{role}.", keep_vars=True)
+        return {name: x for name, x in tensors.items() if isinstance(x, Tensor) and not is_lazy(x)}
 
     def guide_has_run(self) -> bool:
         """Whether the guide seems to have been called: an automatic one has parameters by then."""
@@ -79,7 +84,9 @@ def save_fit(
     path: str | os.PathLike[str], fit: Fit, progress: Progress, loaded: Loaded | None
 ) -> None:
     """Writes the store, the optimizer, the random state and ``progress`` to one file."""
-    store, local = get_param_store(), fit.local_tensors()
+    store = get_param_store()
+    # A module's parameters reach the store only when it runs.
+    local = fit.local_tensors() if progress.has_run else fit.module_tensors()
     if settings.module_local_params() and not fit.optim._needs_closure:
         covered = set(local.values())
         if any(p not in covered and store.param_name(p) is None for p in fit.optim.optim_objs):
@@ -88,7 +95,8 @@ def save_fit(
                 "the guide, nor part of them. Make it a submodule, or turn the setting off."
             )
     if loaded is not None:  # The file is to be as it was loaded.
-        progress, local = progress._replace(has_run=not loaded.guide_only), local | loaded.local
+        progress = progress._replace(has_run=not loaded.guide_only)
+        local = fit.local_tensors() | loaded.local
     tensors, record = pack_state(store.get_state())
     metadata = {
         "store": record,
@@ -122,9 +130,7 @@ def stage_fit(
                 f"It was saved with {record['optimizer']}, but this SVI uses {optim._kind()}. To "
                 "take only the parameters, use ppl.get_param_store().load()."
             )
-        device = torch.get_default_device()
-        on_device = {name: t.to(device) for name, t in tensors.items() if name.startswith("store/")}
-        state = unpack_state(on_device, metadata["store"])
+        state = unpack_state(tensors, metadata["store"])
         optim_state = nested.join(metadata["optim"], tensors)
         if strict and has_run:
             trained = (store.param_name(param) for param in optim.optim_objs)
@@ -139,8 +145,8 @@ def stage_fit(
         raise ValueError(f"Cannot load {path!r}. {error}") from error
 
     def install() -> None:
-        store.set_state(state)
         _set_local(fit, local)
+        install_loaded(store._contents, state)
         install_optim()
         set_rng_state(rng)
 
@@ -156,7 +162,7 @@ def rehearse(fit: Fit, loaded: Loaded, evaluate: partial[object]) -> None:
     Set-up draws random numbers (a guide's prototype, initial values), which would otherwise shift
     the stream that the checkpoint restored. ``evaluate`` is the loss with all its arguments.
     """
-    earlier, store = fit.local_tensors(), get_param_store()
+    earlier, store = fit.module_tensors(), get_param_store()
     known, strict = set(store), loaded.strict and not loaded.guide_only
     if loaded.guide_only:
         evaluate = partial(fit.guide, *evaluate.args[2:], **evaluate.keywords)
@@ -177,8 +183,8 @@ def rehearse(fit: Fit, loaded: Loaded, evaluate: partial[object]) -> None:
 
 
 def _check_local(fit: Fit, saved: dict[str, Tensor], same_names: bool) -> None:
-    live = fit.local_tensors()
-    if same_names:
+    live = fit.module_tensors() if saved else fit.local_tensors()
+    if same_names and settings.module_local_params():
         _check_names("lacks", (name for name in live if name not in saved))
         _check_names("has the unknown", (name for name in saved if name not in live))
     for name, value in live.items():
@@ -190,7 +196,7 @@ def _check_local(fit: Fit, saved: dict[str, Tensor], same_names: bool) -> None:
 
 
 def _set_local(fit: Fit, saved: dict[str, Tensor]) -> None:
-    for name, value in fit.local_tensors().items():
+    for name, value in fit.module_tensors().items() if saved else ():
         if name in saved:
             value.detach().copy_(saved[name])
 

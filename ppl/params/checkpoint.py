@@ -37,6 +37,7 @@ def write_checkpoint(
         "version": str(VERSION),
         "record": record,
         "crc32": _checksum(copies, record),
+        "layout": _layout_checksum(copies),
     }
     _replace_file(Path(path), safetensors.torch.save(copies, header))
 
@@ -58,7 +59,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], di
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(f"Cannot load {path!r}: {_why_unreadable(start)}") from error
-    if header.get("crc32") != _checksum(tensors, header.get("record", "")):
+    is_intact = header.get("crc32") == _checksum(tensors, header.get("record", ""))
+    if not is_intact or header.get("layout") not in (None, _layout_checksum(tensors)):
         raise ValueError(
             f"Cannot load {path!r}: it is damaged (its checksum does not match its contents). "
             "Copy it again, or use an earlier checkpoint."
@@ -68,7 +70,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], di
 
 def _check_header(path: str, header: Mapping[str, str]) -> None:
     version = header.get("version", "")
-    if header.get("format") != FORMAT or not version.isdecimal():
+    if header.get("format") != FORMAT or not version.isdecimal() or int(version) < 1:
         raise ValueError(
             f"Cannot load {path!r}: it is a safetensors file, but not a ppl checkpoint. "
             "Read it with safetensors.torch.load_file()."
@@ -97,6 +99,11 @@ def _checksum(tensors: Mapping[str, Tensor], record: str) -> str:
         if tensors[name].numel():
             crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
+
+
+def _layout_checksum(tensors: Mapping[str, Tensor]) -> str:
+    layout = [[name, str(x.dtype), list(x.shape)] for name, x in sorted(tensors.items())]
+    return f"{zlib.crc32(json.dumps(layout).encode()):08x}"
 
 
 def _replace_file(path: Path, contents: bytes) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
@@ -11,15 +12,15 @@ from torch.distributions.constraints import Constraint
 State = dict[str, dict[str, Any]]
 
 
-def encode_constraint(value: Any) -> Any:
+def encode_constraint(value: Any, device: torch.device | str | None = None) -> Any:
     """Describes a constraint by its class name and fields: dicts, lists, numbers and tensors."""
     if isinstance(value, Constraint):
-        fields = {key: encode_constraint(field) for key, field in vars(value).items()}
+        fields = {key: encode_constraint(field, device) for key, field in vars(value).items()}
         return {"class": _class_name(type(value)), "fields": fields}
     if isinstance(value, list | tuple):
-        return [encode_constraint(item) for item in value]
+        return [encode_constraint(item, device) for item in value]
     if isinstance(value, Tensor):
-        return value.detach().clone()
+        return value.detach().to(device, copy=True)
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -34,6 +35,8 @@ def decode_constraint(value: Any) -> Any:
         raise ValueError(f"its constraint {value['class']} is unknown; import or define it first")
     constraint: Constraint = object.__new__(classes[value["class"]])
     vars(constraint).update({key: decode_constraint(x) for key, x in value["fields"].items()})
+    if any(isinstance(field, Tensor) for field in vars(constraint).values()):
+        return constraint
     # Programs test for the named constraints by identity.
     named = (c for c in vars(constraints).values() if isinstance(c, Constraint))
     return next((c for c in named if same_constraint(c, constraint)), constraint)

@@ -13,6 +13,8 @@ from torch.distributions.constraints import Constraint
 
 InitialValue = Tensor | np.ndarray | float | Callable[[], Tensor]
 
+_LOG_ZERO = -1e4  # Its exponential is exactly 0, and unlike -inf it survives weight decay.
+
 
 class _LeafReference(weakref.ref[Tensor]):
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -55,8 +57,9 @@ def unconstrain(name: str, initial: InitialValue, constraint: Constraint) -> Ten
     else:
         with torch.no_grad():
             leaf = transform.inv(value)
-        # A zero in a simplex is a usable structural zero; elsewhere the entry could never move.
-        if is_simplex or leaf.isfinite().all() or not value.isfinite().all():
+        if is_simplex:  # A zero there is structural; elsewhere the entry could never move.
+            leaf = leaf.clamp(min=_LOG_ZERO)
+        if leaf.isfinite().all() or not value.isfinite().all():
             return leaf.clone(memory_format=torch.contiguous_format)
         problem = "lies on the boundary of"
     raise ValueError(

@@ -241,3 +241,37 @@ def test_file_of_format_version_1_still_loads():
         adam.step()
     assert svi.step_count == 3
     torch.testing.assert_close(ppl.param("level"), log_level.exp())
+
+
+@pytest.mark.parametrize("guide_class", [AutoNormal, AutoDiagonalNormal])
+@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize("compile", [False, True])
+def test_checkpoint_before_the_first_step_holds_a_module(compile, called, guide_class, tmp_path):
+    class Regression(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(1, 1)
+
+        def forward(self):
+            spread = ppl.param("spread", lambda: 1 + torch.rand(()), constraints.positive)
+            mean = self.net(ROWS) + ppl.sample("offset", dist.Normal(0.0, 1.0))
+            ppl.sample("y", dist.Normal(mean, spread).to_event(2), obs=ROWS)
+
+    def fresh(seed):
+        ppl.set_rng_seed(seed)
+        ppl.clear_param_store()
+        model = Regression()
+        guide = guide_class(model, init_loc_fn=init_to_sample)
+        return SVI(model, guide, optim.Adam(), Trace_ELBO(2, vectorize_particles=True))
+
+    svi = fresh(1)
+    if called:
+        svi.guide()
+    svi.save(tmp_path / "fit")
+    losses = svi.run(3, compile=compile, progress_bar=False).losses
+    svi = fresh(2)
+    svi.load(tmp_path / "fit")
+    svi.save(tmp_path / "again")
+    svi = fresh(3)
+    svi.load(tmp_path / "again")
+    assert_identical(svi.run(3, compile=compile, progress_bar=False).losses, losses)

@@ -110,3 +110,17 @@ def test_save_follows_links_and_keeps_permissions(path):
     write_checkpoint(link, {}, {"step": 4})
     assert read_checkpoint(path)[1] == {"step": 4}
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_no_changed_bit_is_read_as_other_contents(path):
+    contents, original = path.read_bytes(), read_checkpoint(path)
+    for position in range(len(contents)):
+        changed = bytearray(contents)
+        changed[position] ^= 1 << position % 3
+        path.write_bytes(changed)
+        try:
+            tensors, metadata = read_checkpoint(path)
+        except ValueError as error:
+            assert path.name in str(error)
+        else:
+            torch.testing.assert_close((tensors, metadata), original, rtol=0, atol=0)
