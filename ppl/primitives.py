@@ -14,8 +14,9 @@ from torch.distributions.constraints import Constraint
 from ppl import distributions as dist
 from ppl import poutine, settings
 from ppl.params import get_param_store, param_with_module_name
+from ppl.params.names import DIVIDER
 from ppl.params.values import InitialValue
-from ppl.poutine.observations import as_mask, as_observation, as_tensor
+from ppl.poutine.observations import as_mask, as_observation, as_tensor, parameter_of
 from ppl.poutine.plate_messenger import PlateMessenger
 from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, evaluate, new_message
 from ppl.poutine.util import enable_validation
@@ -88,7 +89,7 @@ def sample(
 
 
 def _impute(name: str, fn: Any, obs: Any, obs_mask: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    seen = torch.as_tensor(as_mask(name, obs_mask), device=getattr(obs, "device", None))
+    seen = torch.as_tensor(as_mask(name, obs_mask), device=parameter_of(fn).device)
     infer = kwargs.pop("infer")  # Its options, such as enumeration, are for the latent part.
     with poutine.mask(mask=seen):
         known = sample(f"{name}_observed", fn, *args, obs=obs, **kwargs)
@@ -223,8 +224,8 @@ def module(name: str, nn_module: _Module, update_module_params: bool = False) ->
         raise TypeError(
             f"ppl.module({name!r}, ...) needs a torch.nn.Module, but got {nn_module!r}."
         )
-    if "$$$" in name:
-        raise ValueError(f"The module name {name!r} contains '$$$', which is reserved.")
+    if DIVIDER in name:
+        raise ValueError(f"The module name {name!r} contains {DIVIDER!r}, which is reserved.")
     store = get_param_store()
     values: dict[int, Tensor] = {}  # A tied weight is declared once.
     for prefix, owner in _named_submodules(name, nn_module):

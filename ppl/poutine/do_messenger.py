@@ -5,20 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-from ppl.poutine.messenger import Messenger
+from ppl.poutine.given_values import BySiteNameMessenger
 from ppl.poutine.observations import as_observation
 from ppl.poutine.runtime import Message
 
 
-class DoMessenger(Messenger):
+class DoMessenger(BySiteNameMessenger):
     """Makes each site named in ``data`` return that value to the program.
 
     Outer handlers still see the site with a draw of its own, which affects nothing downstream.
     So ``condition`` can observe what happened while ``do`` asks what would have.
     """
 
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        self.data = data
+    data: Mapping[str, Any]
+
+    def _pyro_sample(self, msg: Message) -> None:
+        self._is_given(msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
         value = self.data.get(msg["name"])

@@ -1,5 +1,6 @@
 """Data as users hold it: arrays, series, lists and numbers, perhaps with gaps."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,16 @@ from torch.distributions import Distribution, Independent, constraints
 from ppl import distributions as dist
 
 Mask = Tensor | bool | None
+
+ONE_DTYPE = (
+    "Give the data and the parameters one dtype: NumPy and pandas hold float64, and torch's "
+    "default is float32. Convert the data with .float(), or call torch.set_default_dtype() first."
+)
+
+
+def is_dtype_error(error: BaseException) -> bool:
+    """Whether torch refused to mix float64 with another dtype."""
+    return isinstance(error, RuntimeError) and bool(re.search("(?i)double|float64", str(error)))
 
 
 def as_observation(name: str, data: Any, fn: object) -> Any:
@@ -22,14 +33,14 @@ def as_observation(name: str, data: Any, fn: object) -> Any:
         # Programs may go on to index with their own integer counts.
         if kind == "category" or (kind == "count" and data.dtype != torch.bool):
             return data.long()
-        return data.to(_parameter_of(fn).dtype)
+        return data.to(parameter_of(fn).dtype)
     if not isinstance(fn, Distribution):
         return data
     if not (isinstance(data, int | float | list | tuple | range) or hasattr(data, "__array__")):
         if type(fn).__module__.startswith(("torch.", "ppl.")):
             raise _not_numeric(name, data)
         return data  # A user's own distribution may be over objects of any kind.
-    tensor, like = as_tensor(name, data), _parameter_of(fn)
+    tensor, like = as_tensor(name, data), parameter_of(fn)
     if _kind(fn) in ("category", "other") and not tensor.is_floating_point():
         return tensor.to(like.device, torch.long)
     return tensor.to(like.device, like.dtype)
@@ -100,11 +111,11 @@ def _kind(fn: Distribution) -> str:
     return "count"
 
 
-def _parameter_of(fn: Distribution) -> Tensor:
+def parameter_of(fn: object) -> Tensor:
     """A floating-point tensor with the dtype and device that ``fn`` computes in."""
     pending = [fn]
     for distribution in pending:
-        for value in vars(distribution).values():
+        for value in getattr(distribution, "__dict__", {}).values():
             if isinstance(value, Tensor) and value.is_floating_point():
                 return value
             if isinstance(value, Distribution) and value not in pending:
@@ -123,7 +134,7 @@ def as_mask(name: str, mask: Any) -> Tensor | bool:
             f"The mask for {name!r} must be True, False or an array of bools, but got {found}. "
             "Convert it with .bool(), or weight sites with poutine.scale."
         )
-    return tensor if isinstance(mask, Tensor) else tensor.to(torch.get_default_device())
+    return tensor
 
 
 def combine_masks(first: Mask, second: Mask) -> Mask:

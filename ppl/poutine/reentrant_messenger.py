@@ -6,19 +6,20 @@ from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import HANDLER_STACK
 
 
-class ReentrantMessenger(Messenger):
-    """Stays on the stack once, however deeply it is nested in itself."""
+class _Reentry(Messenger):
+    """Counts one more entry on the stack, which unlike the handler belongs to one thread."""
 
-    _ref_count = 0
+    def __init__(self, handler: Messenger) -> None:
+        self.handler = handler
+
+
+class ReentrantMessenger(Messenger):
+    """Acts once on each site, however deeply it is nested in itself."""
 
     def __enter__(self) -> Any:
-        if self not in HANDLER_STACK.get():
-            self._ref_count = 0
-            super().__enter__()
-        self._ref_count += 1
+        Messenger.__enter__(_Reentry(self) if self in HANDLER_STACK.get() else self)
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._ref_count -= 1
-        if self._ref_count == 0:
-            super().__exit__(*exception)
+        entries = (x for x in HANDLER_STACK.get() if isinstance(x, _Reentry) and x.handler is self)
+        Messenger.__exit__(next(entries, self), *exception)

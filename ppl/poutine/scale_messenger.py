@@ -1,26 +1,21 @@
 """Weighting log densities."""
 
-import torch
 from torch import Tensor
 
 from ppl import settings
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.observations import as_tensor
-from ppl.poutine.runtime import Message
+from ppl.poutine.observations import as_tensor, parameter_of
+from ppl.poutine.runtime import Message, get_mask
 
 
 class ScaleMessenger(Messenger):
     """Multiplies the log density of each site by ``scale``, a positive number or tensor."""
 
     def __init__(self, scale: float | Tensor) -> None:
-        if not isinstance(scale, Tensor | int | float):
-            weights = as_tensor("poutine.scale", scale)
-            scale = weights.to(torch.get_default_device(), torch.get_default_dtype())
-        if isinstance(scale, Tensor):
-            is_positive = not settings.validation_enabled() or bool((scale > 0).all())
-        else:
-            is_positive = scale > 0
-        if not is_positive:
+        self._is_converted = not isinstance(scale, Tensor | int | float)
+        if self._is_converted:  # It takes the dtype and the device of each site.
+            scale = as_tensor("poutine.scale", scale)
+        if not _is_positive(scale):
             raise ValueError(
                 f"poutine.scale needs scale > 0, but got {scale}. To leave sites or entries out, "
                 "use poutine.mask."
@@ -28,4 +23,16 @@ class ScaleMessenger(Messenger):
         self.scale = scale
 
     def _process_message(self, msg: Message) -> None:
-        msg["scale"] = self.scale * msg["scale"]
+        scale = self.scale
+        if self._is_converted and isinstance(scale, Tensor):
+            scale = scale.to(parameter_of(msg["fn"]) if msg["type"] == "sample" else scale)
+        msg["scale"] = scale * msg["scale"]
+
+
+def _is_positive(scale: Tensor | float) -> bool:
+    if not isinstance(scale, Tensor):
+        return scale > 0
+    if not settings.validation_enabled() or (scale > 0).all():
+        return True
+    mask = get_mask()  # Weights may be padded like the data.
+    return mask is False or (isinstance(mask, Tensor) and bool(((scale > 0) | ~mask).all()))

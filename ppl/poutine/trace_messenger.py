@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppl.poutine.messenger import Handled, Messenger
+from ppl.poutine.observations import ONE_DTYPE, is_dtype_error
 from ppl.poutine.runtime import HANDLER_STACK, Message
 from ppl.poutine.subsample_messenger import _Subsample, share_index
 from ppl.poutine.trace_struct import Trace
@@ -61,12 +62,11 @@ class TraceMessenger(Messenger):
             self.trace.nodes["_INPUT"] = inputs
 
     def _repeats_plate(self, msg: Message) -> bool:
-        return isinstance(msg["fn"], _Subsample) and isinstance(
-            self.trace.nodes.get(msg["name"], {}).get("fn"), _Subsample
-        )
+        earlier = self.trace.nodes[msg["name"]]
+        return isinstance(msg["fn"], _Subsample) and isinstance(earlier.get("fn"), _Subsample)
 
     def _pyro_sample(self, msg: Message) -> None:
-        if self._repeats_plate(msg):
+        if msg["name"] in self.trace.nodes and self._repeats_plate(msg):
             conflict = share_index(self.trace.nodes[msg["name"]], msg)
             if conflict:
                 raise ValueError(
@@ -75,7 +75,9 @@ class TraceMessenger(Messenger):
                 )
 
     def _pyro_post_sample(self, msg: Message) -> None:
-        if not (self.param_only or msg["infer"].get("_do_not_trace") or self._repeats_plate(msg)):
+        if self.param_only or msg["infer"].get("_do_not_trace"):
+            return
+        if msg["name"] not in self.trace.nodes or not self._repeats_plate(msg):
             self.trace._add_site(msg["name"], msg.copy())
 
     def _pyro_post_param(self, msg: Message) -> None:
@@ -113,14 +115,19 @@ class TraceHandler(Handled):
                 recorder.trace.add_node("_RETURN", name="_RETURN", type="return", value=result)
         except BaseException as error:
             HANDLER_STACK.set(stack)
-            if isinstance(error, ValueError | RuntimeError) and not hasattr(error, "__notes__"):
-                _note_shapes(error, recorder.trace)
+            explain_failure(error, recorder.trace)
             raise
         finally:
             self.msngr.trace = recorder.trace
         return recorder.trace
 
 
-def _note_shapes(error: Exception, trace: Trace) -> None:
-    if len(trace) > 1 and "Trace Shapes:" not in str(error):
+def explain_failure(error: BaseException, trace: Trace) -> None:
+    """Adds the shapes of the sites that ran to an error from a program, once."""
+    if not isinstance(error, ValueError | RuntimeError):
+        return
+    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    if "Trace Shapes:" not in text and any(name != "_INPUT" for name in trace):
         error.add_note(trace.format_shapes())
+    if is_dtype_error(error) and ONE_DTYPE not in text:
+        error.add_note(ONE_DTYPE)

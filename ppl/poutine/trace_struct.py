@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ppl import settings
 from ppl.distributions.util import masked_log_prob, masked_score_parts, scale_and_mask
-from ppl.poutine.observations import diagnose_data
+from ppl.poutine.observations import ONE_DTYPE, diagnose_data, is_dtype_error
 from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample
 from ppl.util import user_stacklevel
@@ -264,11 +264,8 @@ class _Scoring:
             error.add_note(f"This happened while scoring site {self.name!r}.")
             return  # Callers catch a failed factorisation, say, by its own type.
         hint = ""
-        if any(word in str(error).lower() for word in ("dtype", "scalar type", "double")):
-            hint = (
-                f"\nIts value has dtype {getattr(site['value'], 'dtype', None)}. Give the data and "
-                "the parameters one dtype, with .float() or torch.set_default_dtype()."
-            )
+        if is_dtype_error(error):
+            hint = f"\nIts value has dtype {getattr(site['value'], 'dtype', None)}. {ONE_DTYPE}"
         raise (ValueError if isinstance(error, ValueError) else RuntimeError)(
             f"Error while computing log_prob at site {self.name!r}:\n{error}{hint}\n"
             f"{self.trace.format_shapes(last_site=self.name)}"

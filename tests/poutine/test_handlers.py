@@ -181,3 +181,43 @@ def test_block_plate_steps_outside_one_plate():
         assert [frame.name for frame in poutine.runtime.get_plates()] == ["rows", "columns"]
         with pytest.raises(ValueError, match="matched 0"), block_plate("layers"):
             pass
+
+
+def priced(x):
+    slope = ppl.sample("slope", dist.Normal(0.0, 1.0))
+    trend = ppl.deterministic("trend", slope * x)
+    for day in range(2):
+        ppl.sample(f"price_{day}", dist.Normal(trend, 1.0))
+
+
+@pytest.mark.parametrize("handler", [poutine.condition, poutine.do])
+@pytest.mark.parametrize("name", ["Slope", "slopes", "prices_0"])
+def test_a_misspelt_site_is_reported(handler, name):
+    with pytest.warns(UserWarning, match=f"no site named '{name}'. Did you mean") as caught:
+        handler(priced, {name: ONE})(ONE)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("handler", [poutine.condition, poutine.do])
+def test_data_for_other_programs_and_steps_pass(handler):
+    data = {"slope": ONE, "slopes": ONE, "price_7": ONE, "noise": ONE}
+    trace = poutine.trace(handler(priced, data)).get_trace(2 * ONE)
+    assert trace.nodes["trend"]["value"] == 2
+
+
+def test_a_stale_deterministic_value_is_reported():
+    earlier = poutine.trace(priced).get_trace(ONE)
+    poutine.condition(priced, earlier)(ONE)
+    with pytest.warns(UserWarning, match="deterministic site 'trend'"):
+        poutine.condition(priced, earlier)(5 * ONE)
+
+
+def test_weights_may_be_padded_under_a_mask():
+    weights, keep = torch.tensor([2.0, torch.nan, 0.0]), torch.tensor([True, False, False])
+
+    def model():
+        with ppl.plate("rows", 3), poutine.mask(mask=keep), poutine.scale(scale=weights):
+            ppl.sample("y", dist.Normal(0.0, 1.0), obs=torch.ones(3))
+
+    total = poutine.trace(model).get_trace().log_prob_sum()
+    assert total == pytest.approx(2 * stats.norm.logpdf(1))

@@ -101,3 +101,22 @@ def test_threads_share_a_wrapped_model_but_no_handler_state():
     with poutine.condition(data={"level": torch.tensor(7.0)}), ThreadPoolExecutor(2) as pool:
         traces = list(pool.map(shared.get_trace, [2, 3]))
     assert [trace.nodes["twin"]["value"].tolist() for trace in traces] == [[2, 2], [3, 3, 3]]
+
+
+def test_threads_share_a_reentrant_handler():
+    handler, turns, left = ReentrantMessenger(), threading.Barrier(2, timeout=5), []
+
+    def work():
+        with handler:
+            turns.wait()
+            with handler:
+                turns.wait()
+            left.append(am_i_wrapped())
+            turns.wait()
+        left.append(not am_i_wrapped())
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    work()
+    worker.join()
+    assert left == [True] * 4
