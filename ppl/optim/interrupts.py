@@ -1,9 +1,14 @@
 """Keeps Ctrl-C from cutting a change of state in half."""
 
+import importlib
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
+
+# The public functions wrap these, and take ten times as long to look each handler up in an enum.
+_signal = importlib.import_module("_signal")
+_SIGINT = int(signal.SIGINT)
 
 
 class DeferInterrupt:
@@ -12,18 +17,19 @@ class DeferInterrupt:
     def __enter__(self) -> None:
         self._handler: Callable[[int, FrameType | None], object] | None = None
         self._interrupted = False
+        handler = _signal.getsignal(_SIGINT)
+        if not callable(handler) or isinstance(handler, DeferInterrupt):
+            return
         # Python runs signal handlers in the main thread only, and only there may they be set.
         if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            if callable(handler):
-                self._handler = handler
-                signal.signal(signal.SIGINT, self._hold)
+            self._handler = handler
+            _signal.signal(_SIGINT, self)
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True
 
     def __exit__(self, *exception: object) -> None:
         if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(_SIGINT, self._handler)
             if self._interrupted:
                 self._handler(signal.SIGINT, None)

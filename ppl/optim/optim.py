@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,12 @@ from ppl.optim.rule_state import RuleState, update_together
 from ppl.optim.torch_rule import TorchRule
 from ppl.params import get_param_store
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
-from ppl.params.param_store import (
+from ppl.params.names import (
     module_from_param_with_module_name,
     normalize_param_name,
     user_param_name,
 )
+from ppl.util import user_stacklevel
 
 __all__ = ["PyroOptim"]
 
@@ -105,11 +107,16 @@ class PyroOptim:
         return {param: entry.scheduler or entry.optimizer for param, entry in self._live()}
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
-        """Updates the parameters that have a ``.grad``. Other arguments go to torch's ``step``."""
+        """Updates the parameters that have a ``.grad``, or warns if one of those is not finite.
+
+        Other arguments go to torch's ``step``.
+        """
         # A closure has yet to compute the gradients, so their absence means nothing.
         has_closure = any(map(callable, (*args, *kwargs.values())))
         leaves = [leaf for leaf in dict.fromkeys(params) if has_closure or leaf.grad is not None]
-        self.update(leaves, [wrapped.grad_or_zeros(leaf) for leaf in leaves], *args, **kwargs)
+        grads = [wrapped.grad_or_zeros(leaf) for leaf in leaves]
+        if has_closure or _all_finite(leaves, grads):
+            self.update(leaves, grads, *args, **kwargs)
 
     def prepare(self, params: Iterable[Tensor]) -> None:
         """Creates the state of any parameter that lacks it, without taking a step."""
@@ -294,6 +301,20 @@ def _options_for(source: Options, name: str) -> Mapping[str, Any]:
             f"for {name!r}."
         )
     return options
+
+
+def _all_finite(params: Sequence[Tensor], grads: Sequence[Tensor]) -> bool:
+    for param, grad in zip(params, grads, strict=True):
+        if not (grad.coalesce().values() if grad.is_sparse else grad).isfinite().all():
+            name = get_param_store().param_name(param)
+            warnings.warn(
+                "The optimizer skipped an update: the gradient is not finite for "
+                + (f"parameter {name!r}." if name else f"a tensor of shape {tuple(param.shape)}."),
+                RuntimeWarning,
+                stacklevel=user_stacklevel(),
+            )
+            return False
+    return True
 
 
 def _regradient(params: Sequence[Tensor], closure: Callable[[], Any]) -> list[Tensor]:

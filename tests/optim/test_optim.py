@@ -287,3 +287,20 @@ def test_own_rules_and_their_schedules_do_not_import_dynamo():
         "sys.exit('torch._dynamo' in sys.modules)\n"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, optim.Adamax])
+def test_non_finite_gradient_of_a_hand_written_loop_reaches_nothing(optimizer):
+    good, bad, rule = ppl.param("good", 1.0), ppl.param("bad", 1.0), optimizer(lr=0.1)
+    good.grad, bad.grad = torch.tensor(1.0), torch.tensor(torch.nan)
+    with pytest.warns(RuntimeWarning, match="not finite for parameter 'bad'"):
+        rule([good, bad])
+    assert (good, bad, rule.get_state()) == (1, 1, {})
+
+
+def test_zero_in_a_simplex_survives_weight_decay():
+    start, rule = torch.tensor([0.0, 1.0, 1.0]), optim.Adam(lr=0.1, weight_decay=0.1)
+    shares = ppl.param("shares", start, torch.distributions.constraints.simplex)
+    shares[1].backward()
+    rule([shares.unconstrained()])
+    assert ppl.param("shares")[0] == 0 < ppl.param("shares")[1] < 0.5
