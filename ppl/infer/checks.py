@@ -8,7 +8,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from ppl.distributions.util import broadcast_shape
-from ppl.infer.sites import batch_shape_of, declares_shape, is_subsampled
+from ppl.infer.sites import PARTICLE_PLATE, batch_shape_of, declares_shape, is_subsampled
 from ppl.poutine.enum_messenger import LAYOUT
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_factor
@@ -33,9 +33,46 @@ def check_site_shape(site: Message, nesting: int | None) -> None:
         try:
             problem = _shape_problem(site, batch_shape_of(site))
         except ValueError:
-            problem = "its distribution, value, mask and scale do not broadcast together."
+            problem = (
+                "its distribution, value, mask and scale do not broadcast together. In a "
+                "minibatch, index the data with the plate; remove the last dim of a column with "
+                ".squeeze(-1)."
+            )
         if problem:
             _refuse(site, problem)
+        if site["is_observed"] and site["fn"].event_shape:
+            _check_not_outer_product(site)
+
+
+def _check_not_outer_product(site: Message) -> None:
+    """Reports n data that meet n by n densities, where a plate or an event owns both dims."""
+    fn = site["fn"]
+    given = (1, 1, *getattr(site["value"], "shape", ()))[-2:]
+    declared = (1, *fn.batch_shape, *fn.event_shape)[-2:]
+    count = max(given)
+    if min(given) != 1 or count == 1 or tuple(map(max, given, declared)) != (count, count):
+        return
+    plates = (f for f in site["cond_indep_stack"] if f.dim == -1 and f.name != PARTICLE_PLATE)
+    if len(fn.event_shape) == 1 and not any(plates):
+        return
+    problem = f"each of its {count} data is scored {count} times."
+    if 1 in (given[1], declared[1]):
+        _refuse(
+            site,
+            f"{problem} A column of shape ({count}, 1) has met a vector of shape ({count},): "
+            "remove the extra dim with .squeeze(-1), or give both that dim.",
+        )
+    else:
+        warnings.warn(
+            f"At site {site['name']!r}, {problem} A dim belongs to a plate or to .to_event(), not "
+            "to both: remove one of them. If the repetition is meant, .expand() the data.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def refuse_stray_dim(site: Message, dim: int) -> NoReturn:
+    """Raises for a batch dim of a site that neither a plate nor an enumerated site explains."""
+    _refuse(site, _stray_dim(site, dim, batch_shape_of(site)))
 
 
 def check_log_prob_shape(site: Message, log_prob: Tensor) -> None:
@@ -62,12 +99,13 @@ def _refuse(site: Message, problem: str) -> NoReturn:
 
 
 def _shape_problem(site: Message, shape: tuple[int, ...]) -> str | None:
-    owned = set(site["infer"][LAYOUT].visible) if LAYOUT in site["infer"] else set()
     frames = [frame for frame in site["cond_indep_stack"] if frame.dim is not None]
-    owned.update(frame.dim for frame in frames)
-    for dim in range(-len(shape), 0):
-        if shape[dim] != 1 and dim not in owned:
-            return f"dim {dim} of {tuple(shape)} belongs to no plate. {_advice(site, dim, shape)}"
+    if shape:
+        owned = [frame.dim for frame in frames]
+        owned += site["infer"][LAYOUT].visible if LAYOUT in site["infer"] else ()
+        for dim, size in enumerate(shape, -len(shape)):
+            if size != 1 and dim not in owned:
+                return _stray_dim(site, dim, shape)
     for frame in frames:
         size = shape[frame.dim] if -frame.dim <= len(shape) else 1
         if frame.size not in (size, -1):
@@ -78,13 +116,14 @@ def _shape_problem(site: Message, shape: tuple[int, ...]) -> str | None:
     return None
 
 
-def _advice(site: Message, dim: int, shape: tuple[int, ...]) -> str:
+def _stray_dim(site: Message, dim: int, shape: tuple[int, ...]) -> str:
     advice = (
         f"If its entries are independent, add `with ppl.plate(name, {shape[dim]}, dim={dim})`; if "
         "they form one event, use .to_event()"
         + (", or sum the factor." if site_is_factor(site) else ".")
     )
-    if dim < -1 and shape[dim] == shape[-1]:
+    full = (*shape, *getattr(site["fn"], "event_shape", ()))
+    if full[len(shape) + dim :][1:2] == (shape[dim],):
         advice = (
             f"A column of shape ({shape[dim]}, 1) may have met a vector of shape ({shape[dim]},): "
             f"remove the extra dim with .squeeze(-1). {advice}"
@@ -94,7 +133,7 @@ def _advice(site: Message, dim: int, shape: tuple[int, ...]) -> str:
             " If it comes from an enumerated site, index with Vindex, and keep that site within "
             "markov's history."
         )
-    return advice
+    return f"dim {dim} of {tuple(shape)} belongs to no plate. {advice}"
 
 
 def check_model_guide_match(

@@ -10,6 +10,8 @@ from torch import Tensor
 from ppl.infer.capture import Capture
 from ppl.infer.program import Model, Program, infer_plate_nesting
 from ppl.infer.terms import Weight
+from ppl.poutine.messenger import unwrap
+from ppl.settings import validation_enabled
 
 __all__ = ["ELBO", "ELBOModule"]
 
@@ -69,9 +71,10 @@ class ELBO:
         self.retain_graph = retain_graph
         self.path_derivative = path_derivative
         #: The schedule's weight at the step last given to :meth:`set_step`.
-        self.current_kl_weight = torch.ones((), dtype=torch.float64)
-        self._step = torch.zeros((), dtype=torch.int64)
+        self.current_kl_weight = torch.ones((), dtype=torch.float64, device="cpu")
+        self._step = torch.zeros((), dtype=torch.int64, device="cpu")
         self._inferred_nesting: tuple[Model, Model, int] | None = None
+        self._audited: tuple[int, int] | None = None
         self.kl_weight = kl_weight
 
     @property
@@ -98,27 +101,29 @@ class ELBO:
             self.current_kl_weight.fill_(weight)
             self._step.fill_(step)
 
-    def differentiable_loss(
-        self, model: Model, guide: Model, /, *args: Any, **kwargs: Any
-    ) -> Tensor:
+    def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:
         """Returns a scalar: its value estimates the loss, and its gradient the loss's gradient."""
         vectorized = self.vectorize_particles and self.num_particles > 1
         nesting = None
         if vectorized or self._enumerates or self.max_plate_nesting != math.inf:
             nesting = self._plate_nesting(model, guide, args, kwargs)
         particles = self.num_particles if vectorized else 1
-        program = Program(
-            model, guide, args, kwargs, nesting, particles, self.strict_enumeration_warning
-        )
-        runs = self.num_particles // particles
-        return -self._combine([self._estimate(program) for _ in range(runs)])
+        pair = (_identity(model), _identity(guide)) if vectorized or self._enumerates else None
+        strict, audit = self.strict_enumeration_warning, pair != self._audited
+        program = Program(model, guide, args, kwargs, nesting, particles, strict, audit)
+        estimates = [self._estimate(program)]
+        program.audit = False
+        estimates += [self._estimate(program) for _ in range(1, self.num_particles // particles)]
+        if audit and validation_enabled():
+            self._audited = pair
+        return -self._combine(estimates)
 
-    def loss(self, model: Model, guide: Model, /, *args: Any, **kwargs: Any) -> float:
+    def loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss."""
         with torch.no_grad():
             return self.differentiable_loss(model, guide, *args, **kwargs).item()
 
-    def loss_and_grads(self, model: Model, guide: Model, /, *args: Any, **kwargs: Any) -> float:
+    def loss_and_grads(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, and adds its gradient to each parameter's ``grad``.
 
         This counts as one step of a ``kl_weight`` schedule.
@@ -162,9 +167,15 @@ class ELBO:
             return int(self.max_plate_nesting)
         known = self._inferred_nesting
         if known is None or known[:2] != (model, guide):
-            known = model, guide, infer_plate_nesting(model, guide, args, kwargs)
-            self._inferred_nesting = known
+            nesting = infer_plate_nesting(model, guide, args, kwargs, check=validation_enabled())
+            known = self._inferred_nesting = model, guide, nesting
         return known[2]
+
+
+def _identity(fn: Model) -> int:
+    """The same for a function that is wrapped, or defined, anew for each call."""
+    fn = unwrap(fn)
+    return id(getattr(fn, "__code__", fn))
 
 
 def _check_weight(weight: float | Tensor) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ppl.distributions import MaskedDistribution
 from ppl.infer.branching import BRANCH, UNSEEN, Branch
+from ppl.infer.checks import refuse_stray_dim
 from ppl.infer.program import Run
 from ppl.infer.scoring import log_density
 from ppl.infer.sites import batch_shape_of, declares_shape, plates_of, split_mask
@@ -144,6 +145,9 @@ class EnumGraph:
             variable = dims[own_dim] = self._variable(name, size, plates, in_model)
         shape = batch_shape_of(site)
         used = [variable for dim, variable in dims.items() if -dim <= len(shape) and shape[dim] > 1]
+        for dim, owner in dims.items():
+            if -dim <= len(shape) and shape[dim] not in (1, owner.size):
+                refuse_stray_dim(site, dim)
         check_table_size(used, math.prod(shape[max(len(shape) - self.nesting, 0) :]))
         if not declares_shape(site["fn"]):
             used = list(dims.values())

@@ -54,7 +54,7 @@ class RenyiELBO(ELBO):
     def _combine(self, estimates: list[_Particles]) -> Tensor:
         terms = [term for particles in estimates for term in particles.terms]
         if not terms:
-            return torch.zeros(())
+            return torch.zeros((), device="cpu")
         shared = frozenset.intersection(*(plates_of(term.site) for term in terms))
         # A minibatch estimates a sum of bounds, so its scale belongs outside the logarithm.
         scale = math.prod(

@@ -31,7 +31,9 @@ def score_parts(site: Message) -> ScoreParts:
 def scaled(tensor: Tensor, site: Message) -> Tensor:
     """Applies a site's scale to its masked log density."""
     scale = site["scale"]
-    return scale_and_mask(tensor, scale, site["mask"] if isinstance(scale, Tensor) else None)
+    if isinstance(scale, Tensor):
+        return scale_and_mask(tensor, scale, site["mask"])
+    return tensor if scale == 1 else tensor * scale
 
 
 def _score(scorer: Callable[..., _Score], site: Message, value: Tensor) -> _Score:
@@ -48,6 +50,6 @@ def _score(scorer: Callable[..., _Score], site: Message, value: Tensor) -> _Scor
         trace.add_node(site["name"], **site)
         with trace.scoring(site["name"]):
             raise
-    if not declares_shape(fn) and (validation_enabled() or LAYOUT in site["infer"]):
+    if (validation_enabled() or LAYOUT in site["infer"]) and not declares_shape(fn):
         check_log_prob_shape(site, score if isinstance(score, Tensor) else score.log_prob)
     return score

@@ -82,7 +82,7 @@ def _tensor_or_none(score: Tensor | float) -> Tensor | None:
 
 def sum_entries(tensors: Iterable[Tensor]) -> Tensor:
     """Returns the sum of all entries of ``tensors``."""
-    first, *rest = [x.sum() if x.dim() else x for x in tensors] or [torch.zeros(())]
+    first, *rest = [x.sum() if x.dim() else x for x in tensors] or [torch.zeros((), device="cpu")]
     return sum(rest, first)
 
 

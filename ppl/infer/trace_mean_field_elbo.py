@@ -75,6 +75,8 @@ def _closed_form(p: Message, run: Run, weight: Weight) -> Term | None:
         kl = td.kl_divergence(q_fn, p_fn)
     except NotImplementedError:
         return None
+    if isinstance(p_mask, Tensor) and not kl.isfinite().all():
+        return None  # Padding, which only the sampled term keeps from the gradient.
     value = -weigh(scale_and_mask(kl, p["scale"], p_mask), weight)
     if isinstance(alike, Tensor):
         sample = model_term(p, run, weight).value - guide_term(q, weight).value

@@ -46,7 +46,6 @@ class TraceEnum_ELBO(ELBO):
     """
 
     _enumerates = True
-    _audited: tuple[Model, Model | None] | None = None
 
     def _estimate(self, program: Program) -> Tensor:
         graph, weight = self._graph(program), self._latent_weight()
@@ -78,11 +77,7 @@ class TraceEnum_ELBO(ELBO):
 
     def _graph(self, program: Program) -> EnumGraph:
         assert program.nesting is not None
-        pair = program.model, program.guide
-        is_new = pair != self._audited
-        graph = EnumGraph(program.branches(audit=is_new), program.nesting)
-        if is_new:
-            self._audited = pair
+        graph = EnumGraph(program.branches(), program.nesting)
         enumerates = any(node.variable for node in chain(graph.guide, graph.model))
         if self.strict_enumeration_warning and not enumerates:
             warnings.warn(
@@ -107,7 +102,7 @@ class TraceEnum_ELBO(ELBO):
         ]
 
     def compute_marginals(
-        self, model: Model, guide: Model, /, *args: Any, **kwargs: Any
+        self, model: Model, guide: Model, *args: Any, **kwargs: Any
     ) -> OrderedDict[str, TorchDistribution]:
         """Returns the posterior marginal of each site that the model alone enumerates.
 
@@ -125,7 +120,7 @@ class TraceEnum_ELBO(ELBO):
                 found[name] = node, found[name][1] + probs if name in found else probs
         return OrderedDict((name, marginal_distribution(*found[name])) for name in found)
 
-    def sample_posterior(self, model: Model, guide: Model, /, *args: Any, **kwargs: Any) -> Any:
+    def sample_posterior(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Any:
         """Runs the model once at a draw from the posterior, and returns what it returns.
 
         The guide draws its own sites; those that the model alone enumerates are drawn jointly,

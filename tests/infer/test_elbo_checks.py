@@ -198,3 +198,42 @@ def test_enumeration_marks_and_estimator_must_agree():
         infer.Trace_ELBO().loss(coin, infer.config_enumerate(coin))
     with pytest.warns(UserWarning, match="no site to enumerate"):
         infer.TraceEnum_ELBO().loss(coin, coin)
+
+
+COLUMN, VECTOR = torch.arange(4.0)[:, None], torch.arange(4.0)
+
+
+def in_rows(fn, data):
+    with ppl.plate("rows", 4):
+        ppl.sample("height", fn, obs=data)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: in_rows(dist.Normal(COLUMN, 1.0).to_event(1), VECTOR),
+        lambda: in_rows(dist.Normal(VECTOR, 1.0).to_event(1), COLUMN),
+        lambda: ppl.sample("height", dist.Normal(COLUMN, 1.0).to_event(2), obs=VECTOR),
+        lambda: ppl.sample("height", dist.Normal(VECTOR, 1.0).to_event(1), obs=COLUMN),
+    ],
+)
+def test_column_against_a_vector_inside_an_event(model):
+    with pytest.raises(ValueError, match=r"'height'.*squeeze"):
+        infer.Trace_ELBO().loss(model, lambda: None)
+
+
+def test_dim_that_is_both_a_plate_and_an_event_is_reported():
+    fn = dist.Normal(VECTOR, 1.0).to_event(1)
+    with pytest.warns(UserWarning, match="'height', each of its 4 data is scored 4 times"):
+        repeated = infer.Trace_ELBO().loss(lambda: in_rows(fn, VECTOR), lambda: None)
+    assert (
+        infer.Trace_ELBO().loss(lambda: in_rows(fn, VECTOR.expand(4, 4)), lambda: None) == repeated
+    )
+
+
+def test_event_may_be_as_long_as_there_are_particles():
+    def model():
+        ppl.sample("height", dist.Normal(torch.zeros(1), 1.0).to_event(1), obs=VECTOR)
+
+    loss = infer.Trace_ELBO(4, vectorize_particles=True).loss(model=model, guide=lambda: None)
+    assert loss == pytest.approx(-stats.norm.logpdf(VECTOR).sum())

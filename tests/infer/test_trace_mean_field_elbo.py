@@ -116,3 +116,17 @@ def test_positive_latent_behind_an_auxiliary_site_keeps_its_jacobian():
 def test_guide_without_rsample_is_refused():
     with pytest.raises(NotImplementedError, match="'code' has a Bernoulli"):
         TraceMeanField_ELBO().loss(site(dist.Bernoulli(0.5)), site(dist.Bernoulli(0.5)))
+
+
+@pytest.mark.parametrize(("padding", "validate"), [(math.inf, True), (math.nan, False)])
+def test_padding_in_a_masked_prior_stays_out_of_the_gradient(padding, validate):
+    ppl.enable_validation(validate)
+    loc = torch.tensor(1.0, requires_grad=True)
+
+    def program(means):
+        with ppl.plate("rows", 2), poutine.mask(mask=FIRST):
+            ppl.sample("code", dist.Normal(means, 1.0))
+
+    elbo = TraceMeanField_ELBO(20_000, vectorize_particles=True)
+    elbo.loss_and_grads(lambda: program(torch.tensor([0.0, padding])), lambda: program(loc))
+    assert loc.grad.item() == pytest.approx(1.0, abs=0.03)
