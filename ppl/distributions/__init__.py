@@ -8,6 +8,7 @@ from torch.distributions import (
     transform_to,
 )
 
+from ppl.absent import explain_absent_names
 from ppl.distributions import constraints, kl, transforms, util
 from ppl.distributions.categorical import (
     Categorical,
@@ -185,3 +186,5 @@ __all__ = [
     "util",
     "validation_enabled",
 ]
+
+explain_absent_names(globals())

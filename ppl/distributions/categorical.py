@@ -15,9 +15,12 @@ from ppl.distributions.family import Real, as_parameter, require_one
 from ppl.distributions.numerics import log1mexp, log_probability, widen
 from ppl.distributions.shapes import broadcast_shape, drop_rightmost
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
-from ppl.distributions.validation import check_parameter
+from ppl.distributions.validation import check_parameter, holds
 
 # ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
+
+# Below this total concentration all of torch's gamma draws may underflow, and then it gives 1 / n.
+_LEAST_SAFE_TOTAL = 0.05
 
 
 def _as_vector(owner: object, name: str, value: Any) -> Tensor:
@@ -98,8 +101,8 @@ class OrderedLogistic(Categorical):
     def __init__(
         self, predictor: Real, cutpoints: Tensor, validate_args: bool | None = None
     ) -> None:
-        self.predictor = as_parameter(self, "predictor", predictor)
         self.cutpoints = cutpoints = _as_vector(self, "cutpoints", cutpoints)
+        self.predictor = as_parameter(self, "predictor", predictor, like=cutpoints)
         # A difference of two sigmoids, written as a product so that the tails do not cancel.
         margin = cutpoints - self.predictor.unsqueeze(-1)
         log_width = log1mexp(cutpoints[..., :-1] - cutpoints[..., 1:])
@@ -146,6 +149,12 @@ class OneHotCategorical(td.OneHotCategorical, _OverCategories):
         validate_args: bool | None = None,
     ) -> None:
         self._hold_categorical(probs, logits, validate_args)
+
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        # Torch's one_hot reads the least and greatest index, which a compiled step cannot do.
+        index = self._categorical.sample(sample_shape).unsqueeze(-1)
+        categories = torch.arange(self._event_shape[0], device=index.device)
+        return (index == categories).to(self._categorical._param.dtype)
 
 
 class OneHotCategoricalStraightThrough(td.OneHotCategoricalStraightThrough, OneHotCategorical):
@@ -222,10 +231,16 @@ class Dirichlet(td.Dirichlet, TorchDistribution):
         super().__init__(_as_vector(self, "concentration", concentration), validate_args)
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and self.concentration.requires_grad:
             return super().rsample(sample_shape)
-        # Torch's autograd function around this sampler cannot run under vmap.
-        return torch._sample_dirichlet(self.concentration.expand(self.shape(sample_shape)))
+        concentration = self.concentration.expand(self.shape(sample_shape))
+        if holds(self.concentration.sum(-1) > _LEAST_SAFE_TOTAL):
+            # Torch's autograd function around this sampler cannot run under vmap.
+            return torch._sample_dirichlet(concentration)
+        # In logs, Gamma(a) is Gamma(a + 1) less an exponential variable over a.
+        wide, limits = widen(concentration), torch.finfo(concentration.dtype)
+        log_parts = td.Gamma(wide + 1, 1, False).sample().log() + torch.rand_like(wide).log() / wide
+        return log_parts.softmax(-1).to(concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
 
     def log_prob(self, value: Tensor) -> Tensor:
         is_exact = getattr(value, "dtype", None) == torch.float64
@@ -254,7 +269,9 @@ class DirichletMultinomial(TorchDistribution):
         validate_args: bool | None = None,
     ) -> None:
         concentration = _as_vector(self, "concentration", concentration)
-        total_count = torch.as_tensor(total_count).to(concentration)
+        total_count = torch.as_tensor(
+            total_count, dtype=concentration.dtype, device=concentration.device
+        )
         batch_shape = broadcast_shape(concentration.shape[:-1], total_count.shape)
         self.concentration = concentration.expand((*batch_shape, -1))
         self.total_count = total_count.expand(batch_shape)

@@ -37,6 +37,8 @@ from torch.distributions.constraints import (
     unit_interval,
 )
 
+from ppl.absent import explain_absent_names
+
 
 def _has_unit_diagonal(matrix: Tensor) -> Tensor:
     return ((matrix.diagonal(dim1=-2, dim2=-1) - 1).abs() < 1e-6).all(-1)
@@ -56,6 +58,10 @@ class _LessThanEq(less_than):
 
     def check(self, value: Tensor) -> Tensor:
         return value <= self.upper_bound
+
+
+class _AnyInterval(interval):
+    """An interval whose tensor bounds may be infinite in some entries."""
 
 
 class _OrderedVector(Constraint):
@@ -159,3 +165,5 @@ __all__ = [
     "unit_interval",
     "unit_lower_cholesky",
 ]
+
+explain_absent_names(globals())

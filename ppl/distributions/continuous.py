@@ -22,6 +22,8 @@ from ppl.distributions.validation import check_parameter
 # ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+# Each is accepted with a chance above 0.63, so all fail less than once in 1e12 draws.
+_VON_MISES_PROPOSALS = 28
 
 
 def _normal_log_prob(z: Tensor, scale: Tensor, log_normalizer: float = _LOG_SQRT_2PI) -> Tensor:
@@ -171,6 +173,12 @@ class GeneralizedPareto(td.GeneralizedPareto, ScalarFamily):
             validate_args, loc=loc, scale=scale, concentration=concentration
         )
 
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        is_bounded = self.concentration < 0
+        end = self.loc - self.scale / torch.where(is_bounded, self.concentration, -1.0)
+        return constraints._AnyInterval(self.loc, torch.where(is_bounded, end, math.inf))
+
     def log_prob(self, value: Tensor) -> Tensor:
         return self._score_wide(
             densities.generalized_pareto, value, self.loc, self.scale, self.concentration
@@ -187,6 +195,26 @@ class VonMises(td.VonMises, ScalarFamily):
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
         return self._expand_parameters(batch_shape, _instance)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        """Draws by rejection from a normal envelope, or a flat one at a low concentration.
+
+        A fixed number of proposals are made at once, so that no branch depends on a draw.
+        """
+        concentration = widen(self.concentration)
+        shape = (_VON_MISES_PROPOSALS, *sample_shape)
+        # On the circle, 1 - cos(x) >= 2 * (x / pi) ** 2.
+        is_flat = concentration < math.pi / 8
+        width = math.pi / 2 * torch.where(is_flat, 1.0, concentration).rsqrt()
+        level = self._uniform_noise(shape, concentration)
+        noise = torch.where(is_flat, 0.0, torch.special.ndtri(level))
+        angle = torch.where(is_flat, math.pi * (2 * level - 1), width * noise)
+        log_ratio = noise.square() / 2 - 2 * concentration * (angle / 2).sin().square()
+        accepted = (self._uniform_noise(shape, level).log() < log_ratio) & (angle.abs() <= math.pi)
+        first = accepted.byte().argmax(0, keepdim=True)
+        angle = angle.gather(0, first).squeeze(0) + self.loc
+        return ((angle + math.pi) % (2 * math.pi) - math.pi).to(self.loc.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._score_wide(densities.von_mises, value, self.loc, self.concentration)

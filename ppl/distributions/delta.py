@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl.distributions import constraints
+from ppl.distributions.family import as_parameter
 from ppl.distributions.shapes import broadcast_shape, drop_rightmost
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
 
@@ -97,9 +98,7 @@ class Unit(TorchDistribution):
         has_rsample: bool | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        self.log_factor = torch.as_tensor(log_factor)
-        if not self.log_factor.is_floating_point():
-            self.log_factor = self.log_factor.to(torch.get_default_dtype())
+        self.log_factor = as_parameter(self, "log_factor", log_factor)
         if has_rsample is not None:
             self.has_rsample = has_rsample
         super().__init__(self.log_factor.shape, (0,), validate_args)

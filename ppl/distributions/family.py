@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ppl.distributions.masking import check_mask_fits, point_inside
 from ppl.distributions.numerics import widen
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
-from ppl.distributions.validation import check_parameter
+from ppl.distributions.validation import POSTPONED, check_parameter, holds, may_be_padding
 
 Real = Tensor | float
 
@@ -19,6 +20,11 @@ class ScalarFamily(TorchDistribution):
     """Prepares, checks and expands scalar parameters with few calls into torch."""
 
     _parameter_names: tuple[str, ...]
+
+    def _get_checked_instance(self, cls: type, _instance: Any = None) -> Any:
+        new = super()._get_checked_instance(cls, _instance)
+        new._parameter_names = self._parameter_names  # Torch's expand would leave them behind.
+        return new
 
     def _prepare(self, validate_args: bool | None, **parameters: Any) -> list[Tensor]:
         """Sets the shapes, and returns the parameters as floating tensors of the batch shape.
@@ -39,8 +45,10 @@ class ScalarFamily(TorchDistribution):
                     shape = broadcast_shape(shape, value.shape) if shape else value.shape
                 if device is None or value.dim():
                     device = value.device
-            if name in rules:
-                check_parameter(self, name, value, rules[name])
+            if name in rules and not holds(valid := rules[name].check(value)):
+                if not (self._has_own_constructor() and may_be_padding(value, valid)):
+                    check_parameter(self, name, value, rules[name])
+                self._validate_args = POSTPONED
         dtype = dtype or torch.get_default_dtype()
         tensors = []
         for value in parameters.values():
@@ -59,19 +67,26 @@ class ScalarFamily(TorchDistribution):
     def _expand_parameters(self, batch_shape: Shape, _instance: Any, **parts: Any) -> Self:
         for name in self._parameter_names:
             parts[name] = getattr(self, name).expand(batch_shape)
-        return self._rebuilt(
-            batch_shape, _instance, _parameter_names=self._parameter_names, **parts
-        )
+        return self._rebuilt(batch_shape, _instance, **parts)
 
-    def _gated(self, mask: Tensor) -> Self:
-        """This distribution, with no gradient to its parameters where ``mask`` is false."""
-        if self._validate_args or not self._has_own_constructor():
+    def _without_padding(self, mask: Tensor, data: Tensor) -> Self:
+        """This distribution, with a valid number for each invalid parameter that ``mask`` hides."""
+        is_postponed = self._validate_args is POSTPONED
+        if (self._validate_args and not is_postponed) or not self._has_own_constructor():
             return self  # Valid parameters give finite gradients, which the mask turns to 0.
         parameters: dict[str, Any] = {name: getattr(self, name) for name in self._parameter_names}
+        if not (is_postponed or torch.is_grad_enabled()):
+            return self
+        check_mask_fits(mask, data, 0)
         for name, value in parameters.items():
-            if value.requires_grad:
-                parameters[name] = torch.where(mask, value, value.detach())
-        return type(self)(**parameters, validate_args=False).has_rsample_(self.has_rsample)
+            rule = self.arg_constraints[name]
+            keep = mask | rule.check(value)
+            parameters[name] = torch.where(keep, value, point_inside(rule, SCALAR, value))
+            if is_postponed:
+                check_parameter(self, name, parameters[name], rule)
+        new = type(self)(**parameters, validate_args=False)
+        new._validate_args = is_postponed
+        return new.has_rsample_(self.has_rsample)
 
     def _uniform_noise(self, sample_shape: Shape, like: Tensor) -> Tensor:
         """Draws from the open unit interval."""
@@ -79,12 +94,15 @@ class ScalarFamily(TorchDistribution):
         return noise.clamp(min=torch.finfo(like.dtype).eps / 4)
 
 
-def as_parameter(owner: object, name: str, value: Any) -> Tensor:
-    """Converts a number, list, array or integer tensor to a floating tensor."""
+def as_parameter(owner: object, name: str, value: Any, like: Tensor | None = None) -> Tensor:
+    """Converts a number, list, array or integer tensor to floats, of the kind in ``like``."""
     if isinstance(value, Tensor) and value.is_floating_point():
         return value
+    dtype, device = (torch.get_default_dtype(), None) if like is None else (like.dtype, like.device)
+    if isinstance(value, Tensor):
+        return value.to(dtype)
     try:
-        return torch.as_tensor(value, dtype=torch.get_default_dtype())
+        return torch.as_tensor(value, dtype=dtype, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"Parameter {name} of {type(owner).__name__} must be a tensor or a number, but got "

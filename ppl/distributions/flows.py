@@ -24,7 +24,9 @@ def import_zuko() -> ModuleType:
     try:
         zuko = importlib.import_module("zuko")
     except ImportError as error:
-        raise ImportError("Flows need zuko: pip install 'ppl-torch[flows]'.") from error
+        raise ImportError(
+            'Flows need zuko. In a clone of ppl, run: pip install ".[flows]"'
+        ) from error
     td.Distribution.set_default_validate_args(validate)
     td.Distribution.arg_constraints = arg_constraints  # type: ignore[method-assign]
     for member in vars(zuko.distributions).values():

@@ -4,8 +4,7 @@ A hidden state is drawn first; each step then makes a transition and an observat
 first event dim. Where no parameter varies in time its size is 1, and any length can be scored.
 """
 
-import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.distributions as td
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ppl.distributions import constraints
 from ppl.distributions.categorical import Categorical
+from ppl.distributions.gaussian_chain import Span, move, observe
 from ppl.distributions.mixtures import components_support
 from ppl.distributions.multivariate import MultivariateNormal
 from ppl.distributions.numerics import safe_logsumexp, widen
@@ -162,63 +162,6 @@ class DiscreteHMM(_HiddenMarkovModel):
         return draws.take_along_dim(index, -self.event_dim).squeeze(-self.event_dim)
 
 
-class _Span(NamedTuple):
-    """Some steps of a Gaussian chain, as a function of the state ``z`` before them.
-
-    The state after is ``Normal(matrix @ z + mean, covariance)``, and the observations have log
-    density ``constant + information @ z - z @ precision @ z / 2``. Vectors are stored as columns
-    and the constant as a 1 by 1 matrix, so that time is dim -3 of every field.
-    """
-
-    matrix: Tensor
-    mean: Tensor
-    covariance: Tensor
-    information: Tensor
-    precision: Tensor
-    constant: Tensor
-
-    def then(self, later: "_Span") -> "_Span":
-        """Joins two spans, integrating out the state between them."""
-        identity = torch.eye(
-            self.matrix.shape[-1], dtype=self.matrix.dtype, device=self.matrix.device
-        )
-        coupling = identity + self.covariance @ later.precision
-        shrink = torch.linalg.inv(coupling)
-        pull = later.information - later.precision @ self.mean
-        matrix, covariance = shrink @ self.matrix, shrink @ self.covariance
-        shift = covariance @ pull
-        quadratic = self.mean.mT @ (later.information + pull) + pull.mT @ shift
-        log_det = torch.linalg.slogdet(coupling).logabsdet[..., None, None]
-        return _Span(
-            later.matrix @ matrix,
-            later.matrix @ (self.mean + shift) + later.mean,
-            later.matrix @ covariance @ later.matrix.mT + later.covariance,
-            self.information + matrix.mT @ pull,
-            self.precision + matrix.mT @ later.precision @ self.matrix,
-            self.constant + later.constant + (quadratic - log_det) / 2,
-        )
-
-    def at(self, steps: slice) -> "_Span":
-        return _Span(*(field[..., steps, :, :] for field in self))
-
-
-def _move(matrix: Tensor, mean: Tensor, tril: Tensor) -> _Span:
-    """A step to ``Normal(z @ matrix + mean, tril @ tril.T)`` that observes nothing."""
-    zeros = mean.new_zeros(matrix.shape[-2:])
-    return _Span(matrix.mT, mean.unsqueeze(-1), tril @ tril.mT, zeros[:, :1], zeros, zeros[:1, :1])
-
-
-def _observe(matrix: Tensor, residual: Tensor, tril: Tensor) -> _Span:
-    """Keeps the state, and observes ``residual ~ Normal(z @ matrix, tril @ tril.T)``."""
-    design = torch.linalg.solve_triangular(tril, matrix.mT, upper=False)
-    seen = torch.linalg.solve_triangular(tril, residual.unsqueeze(-1), upper=False)
-    log_normalizer = (tril.diagonal(dim1=-2, dim2=-1).log() + math.log(2 * math.pi) / 2).sum(-1)
-    identity = torch.eye(matrix.shape[-2], dtype=matrix.dtype, device=matrix.device)
-    zeros = torch.zeros_like(identity)
-    constant = -(seen.mT @ seen) / 2 - log_normalizer[..., None, None]
-    return _Span(identity, zeros[:, :1], zeros, design.mT @ seen, design.mT @ design, constant)
-
-
 def _as_multivariate_normal(name: str, fn: td.Distribution) -> td.MultivariateNormal:
     if isinstance(fn, td.MultivariateNormal):
         return fn
@@ -289,25 +232,29 @@ class GaussianHMM(_HiddenMarkovModel):
         new._initial = self._initial.expand(batch_shape)
         return new
 
-    def _whole_span(self, value: Tensor) -> _Span:
-        """Joins all steps, in float64 because the quadratic terms nearly cancel."""
+    def _spans(self, value: Tensor) -> tuple[Span, Span]:
+        """The start and all steps, in float64 because the quadratic terms nearly cancel."""
         count = self._steps_of(value)
         if self._validate_args:
             check_value(self, value, constraints.real)
-        move = _move(
+        moves = move(
             widen(self._transition_matrix),
             widen(self._transition.mean),
             widen(self._transition.scale_tril),
         )
         residual = widen(value) - widen(self._observation.mean)
-        steps = move.then(
-            _observe(widen(self._observation_matrix), residual, widen(self._observation.scale_tril))
+        steps = moves.then(
+            observe(widen(self._observation_matrix), residual, widen(self._observation.scale_tril))
         )
-        steps = _Span(
+        steps = Span(
             *(field.expand(broadcast_shape(field.shape, (count, 1, 1))) for field in steps)
         )
         mean, tril = widen(self._initial.mean), widen(self._initial.scale_tril)
-        whole = _move(mean.new_zeros(tril.shape[-2:]), mean.unsqueeze(-2), tril.unsqueeze(-3))
+        return move(mean.new_zeros(tril.shape[-2:]), mean.unsqueeze(-2), tril.unsqueeze(-3)), steps
+
+    def _whole_span(self, value: Tensor) -> Span:
+        whole, steps = self._spans(value)
+        count = value.shape[-2]
         while count:
             if count % 2:
                 whole, steps = whole.then(steps.at(slice(1))), steps.at(slice(1, None))
@@ -324,6 +271,45 @@ class GaussianHMM(_HiddenMarkovModel):
         whole, dtype = self._whole_span(value), self._transition_matrix.dtype
         tril = torch.linalg.cholesky(whole.covariance.squeeze(-3))
         return MultivariateNormal(whole.mean[..., 0, :, 0].to(dtype), scale_tril=tril.to(dtype))
+
+    def prefix_condition(self, data: Tensor) -> "GaussianHMM":
+        """Returns the distribution of the rest of the series, given its first steps ``data``."""
+        seen, total = data.shape[-2] if data.dim() > 1 else 0, self._steps_to_draw()
+        if not 0 < seen < total:
+            raise ValueError(
+                f"prefix_condition needs data of shape (..., steps, {self.obs_dim}) with fewer "
+                f"steps than the duration {total}, but got shape {tuple(data.shape)}."
+            )
+        last_state = self._part(self._initial, slice(seen), seen).filter(data)
+        return self._part(last_state, slice(seen, None), total - seen)
+
+    def _part(self, initial: td.Distribution, steps: slice, duration: int) -> "GaussianHMM":
+        def cut(tensor: Tensor, event_dim: int) -> Tensor:
+            varies = tensor.dim() > event_dim and tensor.shape[-event_dim - 1] > 1
+            return tensor[(..., steps, *[slice(None)] * event_dim)] if varies else tensor
+
+        transition, observation = (
+            MultivariateNormal(cut(fn.loc, 1), scale_tril=cut(fn.scale_tril, 2))
+            for fn in (self._transition, self._observation)
+        )
+        moves, views = cut(self._transition_matrix, 2), cut(self._observation_matrix, 2)
+        return GaussianHMM(initial, moves, transition, views, observation, duration=duration)
+
+    def rsample_posterior(self, value: Tensor, sample_shape: Shape = SCALAR) -> Tensor:
+        """Draws the hidden state of every step, given the series ``value``."""
+        start, steps = self._spans(value)
+        spans = [start, *(steps.at(slice(t, t + 1)) for t in range(value.shape[-2]))]
+        batch_shape = broadcast_shape(self._batch_shape, value.shape[:-2])
+        shape = (*sample_shape, *batch_shape, 1, self.hidden_dim, 1)
+        # Backwards, each step learns what the later observations say of the state that it ends in.
+        ahead = spans[-1]
+        for t in reversed(range(len(spans) - 1)):
+            spans[t] = ahead = spans[t].then(ahead.evidence())
+        path = [start.mean.new_zeros(shape)]
+        for span in spans:
+            tril = torch.linalg.cholesky(span.covariance)
+            path.append(span.matrix @ path[-1] + span.mean + tril @ torch.randn_like(path[0]))
+        return torch.cat(path[2:], -3).squeeze(-1).to(self._transition_matrix.dtype)
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
         shape = (*sample_shape, *self._batch_shape, self._steps_to_draw())

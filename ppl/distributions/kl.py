@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 
 from ppl.distributions.delta import Delta
+from ppl.distributions.masking import parameter_of
 from ppl.distributions.score_parts import scale_and_mask
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
 from ppl.distributions.torch_distribution import (
@@ -59,7 +60,7 @@ def _folded(p: td.Distribution, q: td.Distribution) -> Tensor:
 @register_kl(MaskedDistribution, MaskedDistribution)
 def _masked_masked(p: MaskedDistribution, q: MaskedDistribution) -> Tensor:
     if p._mask is False or q._mask is False:
-        return torch.zeros(broadcast_shape(p.batch_shape, q.batch_shape))
+        return parameter_of(p).new_zeros(broadcast_shape(p.batch_shape, q.batch_shape))
     return scale_and_mask(kl_divergence(p.base_dist, q.base_dist), mask=p._mask & q._mask)
 
 

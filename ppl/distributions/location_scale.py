@@ -232,4 +232,4 @@ def _interval(low: Real, high: Real) -> constraints.Constraint:
     no_low, no_high = (holds(abs(bound) == math.inf) for bound in (low, high))
     if no_low:
         return constraints.real if no_high else constraints._LessThanEq(high)
-    return constraints.greater_than_eq(low) if no_high else constraints.interval(low, high)
+    return constraints.greater_than_eq(low) if no_high else constraints._AnyInterval(low, high)

@@ -4,11 +4,18 @@ Zeroing a density afterwards is not enough, because zero times NaN is NaN in the
 So masked entries are first replaced by a point inside the support.
 """
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Independent, TransformedDistribution, transform_to
+from torch.distributions import (
+    Categorical,
+    Distribution,
+    Independent,
+    TransformedDistribution,
+    transform_to,
+)
 
 from ppl.distributions import constraints
 from ppl.distributions.score_parts import Mask, ScoreParts, scale_and_mask, split_log_prob
@@ -28,8 +35,8 @@ def masked_log_prob(fn: Scorer, value: Tensor, mask: Mask, *args: Any, **kwargs:
         return fn.log_prob(value, *args, **kwargs)
     if mask is False:
         return _zero_log_prob(fn, value)
-    value = fill_masked(fn, value, mask)
-    return torch.where(mask, _gated(fn, mask).log_prob(value, *args, **kwargs), 0.0)
+    fn = _without_padding(fn, mask, value)
+    return torch.where(mask, fn.log_prob(fill_masked(fn, value, mask), *args, **kwargs), 0.0)
 
 
 def masked_score_parts(
@@ -42,6 +49,8 @@ def masked_score_parts(
     """
     if mask is None or mask is True:
         return _score_parts(fn, value, *args, **kwargs)
+    if mask is not False:
+        fn = _without_padding(fn, mask, value)
     if getattr(fn, "has_rsample", False):
         if mask is False:
             return split_log_prob(_zero_log_prob(fn, value), has_rsample=True)
@@ -58,14 +67,7 @@ def fill_masked(fn: Scorer, value: Tensor, mask: Tensor) -> Tensor:
     if _is_cached_draw(fn, value):
         return value
     event_dim = len(getattr(fn, "event_shape", ()))
-    try:
-        broadcast_shape(mask.shape, drop_rightmost(value.shape, event_dim))
-    except ValueError:
-        raise ValueError(
-            f"A mask of shape {tuple(mask.shape)} does not fit a value of shape "
-            f"{tuple(value.shape)} with {event_dim} event dims. A mask covers batch dims only; "
-            "to mask within an event, call .mask() before .to_event()."
-        ) from None
+    check_mask_fits(mask, value, event_dim)
     if isinstance(fn, Categorical):
         # All rows share one support, so an enumerated value need not grow to the mask's shape.
         shared = [
@@ -73,12 +75,26 @@ def fill_masked(fn: Scorer, value: Tensor, mask: Tensor) -> Tensor:
         ]
         mask = mask.any(shared, keepdim=True) if shared else mask
     with torch.no_grad():
-        point = feasible_point(fn, value)
+        try:
+            point = feasible_point(fn, value)
+        except NotImplementedError:  # A bare likelihood, with neither a support nor a sampler.
+            point = _first_unmasked(value, mask, event_dim)
     filled = torch.where(pad_rightmost(mask, event_dim), value, point)
     core_dim = len(getattr(_unwrap(fn), "event_shape", ()))
     if core_dim and filled.shape[-core_dim:] != value.shape[-core_dim:]:
         return value  # Broadcasting would hide a wrong event shape from validation.
     return filled
+
+
+def _first_unmasked(value: Tensor, mask: Tensor, event_dim: int) -> Tensor:
+    """The first event of ``value`` that ``mask`` keeps; if it keeps none, one without NaN."""
+    batch_shape = broadcast_shape(mask.shape, drop_rightmost(value.shape, event_dim))
+    event_shape = value.shape[value.dim() - event_dim :]
+    if not batch_shape.numel():
+        return value
+    events = value.expand(batch_shape + event_shape).reshape(batch_shape.numel(), *event_shape)
+    first = mask.expand(batch_shape).reshape(-1).byte().argmax(0, keepdim=True)
+    return events.index_select(0, first).squeeze(0).nan_to_num(1.0)
 
 
 def feasible_point(fn: Scorer, like: Tensor) -> Tensor | float:
@@ -138,18 +154,46 @@ def _between(low: Tensor | float, high: Tensor | float) -> Tensor | float:
     """The midpoint, or a nearby point where a bound is infinite."""
     middle = (low + high) / 2
     if isinstance(middle, Tensor):
-        low, high = torch.as_tensor(low).to(middle), torch.as_tensor(high).to(middle)
+        low, high = (torch.zeros_like(middle) + bound for bound in (low, high))
         near_zero = torch.minimum(torch.maximum(torch.zeros_like(middle), low + 1), high - 1)
         return torch.where(middle.isfinite(), middle, near_zero)
     return middle if abs(middle) < torch.inf else min(max(0.0, low + 1), high - 1)
 
 
-def _gated(fn: Scorer, mask: Tensor) -> Scorer:
+def check_mask_fits(mask: Tensor, value: Tensor, event_dim: int) -> None:
+    """Raises ``ValueError`` unless ``mask`` broadcasts against the batch dims of ``value``."""
+    try:
+        broadcast_shape(mask.shape, drop_rightmost(value.shape, event_dim))
+    except ValueError:
+        raise ValueError(
+            f"A mask of shape {tuple(mask.shape)} does not fit a value of shape "
+            f"{tuple(value.shape)} with {event_dim} event dims. A mask covers batch dims only; "
+            "to mask within an event, call .mask() before .to_event()."
+        ) from None
+
+
+def _without_padding(fn: Scorer, mask: Tensor, value: Tensor) -> Scorer:
     """Keeps the padding in unchecked parameters from the gradients of the other parameters."""
-    if isinstance(fn, Independent):
-        base = _gated(fn.base_dist, pad_rightmost(mask, fn.reinterpreted_batch_ndims))
-        return fn if base is fn.base_dist else Independent(base, fn.reinterpreted_batch_ndims)
-    return fn._gated(mask) if hasattr(fn, "_gated") else fn
+    if isinstance(fn, Independent) or getattr(fn, "_keeps_base_rows", False):
+        count = getattr(fn, "reinterpreted_batch_ndims", 0)
+        base = _without_padding(fn.base_dist, pad_rightmost(mask, count), value)
+        if base is not fn.base_dist:
+            fn = copy.copy(fn)
+            fn.base_dist = base
+        return fn
+    return fn._without_padding(mask, value) if hasattr(fn, "_without_padding") else fn
+
+
+def parameter_of(fn: Scorer) -> Tensor:
+    """A floating tensor with the dtype and device that ``fn`` computes in."""
+    pending = [fn]
+    for each in pending:
+        for part in getattr(each, "__dict__", {}).values():
+            if isinstance(part, Tensor) and part.is_floating_point():
+                return part
+            if isinstance(part, Distribution) and part not in pending:
+                pending.append(part)
+    return torch.empty(())
 
 
 def _unwrap(fn: Scorer) -> Scorer:
@@ -167,7 +211,10 @@ def _is_cached_draw(fn: Scorer, value: Tensor) -> bool:
     transforms = fn.transforms if isinstance(fn, TransformedDistribution) else []
     while transforms and hasattr(transforms[-1], "parts"):
         transforms = transforms[-1].parts
-    cached = getattr(transforms[-1], "_cached_x_y", None) if transforms else None
+    last: Any = transforms[-1] if transforms else None
+    if hasattr(last, "_remembers"):
+        return last._remembers(value)
+    cached = getattr(last, "_cached_x_y", None)
     return cached is not None and cached[1] is value
 
 
@@ -188,5 +235,5 @@ def _score_parts(fn: Scorer, value: Tensor, *args: Any, **kwargs: Any) -> ScoreP
 def _zero_log_prob(fn: Scorer, value: Tensor) -> Tensor:
     value_batch = drop_rightmost(value.shape, len(getattr(fn, "event_shape", ())))
     shape = broadcast_shape(getattr(fn, "batch_shape", ()), value_batch)
-    dtype = value.dtype if value.is_floating_point() else None
+    dtype = (value if value.is_floating_point() else parameter_of(fn)).dtype
     return torch.zeros(shape, dtype=dtype, device=value.device)

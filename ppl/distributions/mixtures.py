@@ -12,10 +12,10 @@ from ppl.distributions.counts import Bernoulli, NegativeBinomial, Poisson
 from ppl.distributions.delta import Delta
 from ppl.distributions.family import Real, log_chances, require_one
 from ppl.distributions.masking import feasible_point, masked_log_prob
-from ppl.distributions.numerics import log_add
+from ppl.distributions.numerics import log_add, safe_logsumexp
 from ppl.distributions.shapes import broadcast_shape, pad_rightmost
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
-from ppl.distributions.validation import check_parameter
+from ppl.distributions.validation import POSTPONED, check_parameter
 
 
 def _expanded(fn: td.Distribution, batch_shape: Shape) -> Any:
@@ -59,7 +59,7 @@ class MixtureSameFamily(td.MixtureSameFamily, TorchDistribution):
         if self._validate_args:
             self._validate_sample(x)
         log_probs = self._component_distribution.log_prob(self._pad(x))
-        return (log_probs + self._mixture_distribution.logits).logsumexp(-1)
+        return safe_logsumexp(log_probs + self._mixture_distribution.logits, -1)
 
 
 class _EitherSupport(constraints.Constraint):
@@ -158,6 +158,8 @@ class ZeroInflatedDistribution(TorchDistribution):
     A continuous base never draws exactly zero, so there a zero has the probability ``gate``.
     """
 
+    _keeps_base_rows = True
+
     def __init__(
         self,
         base_dist: td.Distribution,
@@ -225,6 +227,13 @@ class ZeroInflatedDistribution(TorchDistribution):
         )
 
 
+def _unchecked(base: TorchDistribution) -> TorchDistribution:
+    """Leaves values to the mixture's own check, unless parameters still await theirs."""
+    if base._validate_args is not POSTPONED:
+        base._validate_args = False
+    return base
+
+
 class ZeroInflatedPoisson(ZeroInflatedDistribution):
     """Zero with chance ``gate``, and otherwise a draw of ``Poisson(rate)``."""
 
@@ -239,8 +248,9 @@ class ZeroInflatedPoisson(ZeroInflatedDistribution):
         validate_args: bool | None = None,
     ) -> None:
         base = Poisson(rate, validate_args=validate_args)
-        base._validate_args = False
-        super().__init__(base, gate=gate, gate_logits=gate_logits, validate_args=validate_args)
+        super().__init__(
+            _unchecked(base), gate=gate, gate_logits=gate_logits, validate_args=validate_args
+        )
 
     @property
     def rate(self) -> Tensor:
@@ -263,8 +273,9 @@ class ZeroInflatedNegativeBinomial(ZeroInflatedDistribution):
         validate_args: bool | None = None,
     ) -> None:
         base = NegativeBinomial(total_count, probs, logits, validate_args)
-        base._validate_args = False
-        super().__init__(base, gate=gate, gate_logits=gate_logits, validate_args=validate_args)
+        super().__init__(
+            _unchecked(base), gate=gate, gate_logits=gate_logits, validate_args=validate_args
+        )
 
     @property
     def total_count(self) -> Tensor:

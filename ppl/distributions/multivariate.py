@@ -1,5 +1,6 @@
 """Distributions of real vectors and of matrices."""
 
+import math
 from typing import Any, Self
 
 import torch
@@ -89,7 +90,17 @@ class LowRankMultivariateNormal(td.LowRankMultivariateNormal, TorchDistribution)
     """The normal distribution with covariance ``cov_factor @ cov_factor.T + diag(cov_diag)``."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return super().log_prob(value.to(self.loc.dtype))
+        # The residual is split into its most likely factors and the rest. Torch subtracts two
+        # quadratic forms instead, which cancel when the factors outweigh the diagonal.
+        residual = self._checked(value, self.loc.dtype).to(self.loc.dtype) - self.loc
+        factor, diagonal = self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag
+        tril, solve = self._capacitance_tril, torch.linalg.solve_triangular
+        half = solve(tril, (factor / diagonal.unsqueeze(-1)).mT, upper=False)
+        weights = residual.unsqueeze(-2) @ solve(tril.mT, half, upper=True).mT
+        rest = residual - (weights @ factor.mT).squeeze(-2)
+        cost = (rest.square() / diagonal + (2 * math.pi * diagonal).log()).sum(-1)
+        log_det = tril.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return -(cost + weights.square().sum((-2, -1))) / 2 - log_det
 
 
 class MultivariateStudentT(TorchDistribution):

@@ -51,8 +51,8 @@ class RelaxedBernoulli(td.RelaxedBernoulli, _Relaxed):
         logits: Real | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        temperature = as_parameter(self, "temperature", temperature)
         coin = Bernoulli(probs, logits, validate_args)
+        temperature = as_parameter(self, "temperature", temperature, like=coin._param)
         odds = coin._param
         if not coin._is_logits:
             odds = torch.sub(*log_chances(odds, is_logits=False))
@@ -87,7 +87,9 @@ class RelaxedOneHotCategorical(td.RelaxedOneHotCategorical, _Relaxed):
             torch.nan, neginf=-_CERTAIN
         )
         base = ExpRelaxedCategorical(
-            as_parameter(self, "temperature", temperature), logits=logits, validate_args=False
+            as_parameter(self, "temperature", temperature, like=logits),
+            logits=logits,
+            validate_args=False,
         )
         self._relax(base, td.ExpTransform(), validate_args)
 

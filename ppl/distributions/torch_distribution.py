@@ -14,7 +14,13 @@ from ppl.distributions.masking import masked_log_prob, masked_score_parts
 from ppl.distributions.numerics import widen
 from ppl.distributions.score_parts import ScoreParts, split_log_prob
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
-from ppl.distributions.validation import FollowSetting, check_parameter, check_value, holds
+from ppl.distributions.validation import (
+    POSTPONED,
+    FollowSetting,
+    check_parameter,
+    check_value,
+    holds,
+)
 
 Shape = Size | list[int] | tuple[int, ...]
 SCALAR = Size()
@@ -120,6 +126,8 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
 
     def _validate_sample(self, value: Tensor) -> None:
         name = type(self).__name__
+        if self._validate_args is POSTPONED:  # No mask has removed the invalid entries.
+            self._validate_parameters()
         if not isinstance(value, Tensor):
             raise ValueError(
                 f"{name}.log_prob needs a Tensor as its value, not {type(value).__name__}."
@@ -140,6 +148,9 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
                     f"Value is not broadcastable with batch_shape+event_shape of {name}: "
                     f"{tuple(value.shape)} vs {tuple(batch_shape + event_shape)}."
                 ) from None
+        self._check_support(value)
+
+    def _check_support(self, value: Tensor) -> None:
         try:
             support = self.support
         except NotImplementedError:
@@ -246,9 +257,11 @@ class MaskedDistribution(_Wrapper):
     Masked values may be NaN or lie outside the support. Draws and moments are the base's.
     """
 
+    _keeps_base_rows = True
+
     def __init__(self, base_dist: td.Distribution, mask: Tensor | bool) -> None:
         if not isinstance(mask, bool):
-            mask = torch.as_tensor(mask)
+            mask = mask if isinstance(mask, Tensor) else torch.as_tensor(mask)
             if mask.dtype != torch.bool:
                 if not holds(constraints.boolean.check(mask)):
                     raise ValueError(

@@ -1,6 +1,7 @@
 """Distributions of transformed values."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,7 +16,9 @@ from ppl.distributions.numerics import log_add
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
 from ppl.distributions.torch_distribution import MaskedDistribution, Shape, TorchDistribution
 from ppl.distributions.torch_transform import clear_cache
+from ppl.distributions.validation import check_value, holds
 
+_MOVES_BOUNDS = (td.AffineTransform, td.ExpTransform)
 _ELEMENTWISE = (
     td.AbsTransform,
     td.ExpTransform,
@@ -41,6 +44,47 @@ def _keeps_shape(transform: td.Transform, shape: Size) -> bool:
     return broadcast_shape(shape, *(getattr(each, "shape", ()) for each in parameters)) == shape
 
 
+def _bounds(support: Any) -> tuple[Any, Any]:
+    """The ends of an interval of reals, each None if absent."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if support is None or support.is_discrete:
+        return None, None
+    return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+
+
+def _moved_support(base: td.Distribution, chain: list[Any]) -> constraints.Constraint | None:
+    """The interval that ``chain`` maps onto; None if its last codomain says as much."""
+    chain = [part for each in chain for part in getattr(each, "parts", [each])]
+    try:
+        low, high = _bounds(base.support)
+    except NotImplementedError:
+        low = high = None
+    is_moved = False
+    for each in chain:
+        is_moved = type(each) in _MOVES_BOUNDS and not (low is None and high is None)
+        if not is_moved:
+            low, high = _bounds(each.codomain)
+        elif type(each) is td.ExpTransform:
+            low, high = (
+                0.0 if low is None else math.e**low,
+                None if high is None else math.e**high,
+            )
+        else:
+            low, high = (
+                None if end is None else each.loc + each.scale * end for end in (low, high)
+            )
+            if holds(each.scale < 0):
+                low, high = high, low
+            elif not holds(each.scale > 0):
+                low = high = None
+    if not is_moved or (low is None and high is None):
+        return None
+    if low is None:
+        return constraints._LessThanEq(high)
+    return constraints.greater_than_eq(low) if high is None else constraints.interval(low, high)
+
+
 class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
     """The distribution of a draw of ``base_distribution`` sent through ``transforms`` in order."""
 
@@ -61,6 +105,15 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
     @lazy_property
     def has_rsample(self) -> bool:
         return self.base_dist.has_rsample
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        """Unlike torch's, this keeps the bounds that shifts, scales and ``exp`` move."""
+        support = super().support
+        bounded = _moved_support(self.base_dist, self.transforms)
+        if bounded is None:
+            return support
+        return constraints.independent(bounded, self.event_dim) if self.event_dim else bounded
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
         shape = Size(batch_shape) + self._event_shape
@@ -88,6 +141,12 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
 
     def _unmasked_log_prob(self, value: Tensor) -> Tensor:
         return super().log_prob(value)
+
+    def _check_support(self, value: Tensor) -> None:
+        if type(self).support is not TransformedDistribution.support:
+            super()._check_support(value)
+        else:  # The base checks the moved bounds, without rounding them or computing them.
+            check_value(self, value, super().support)
 
     def clear_cache(self) -> None:
         """Forgets the values that the transforms cached, which go stale when parameters move."""

@@ -29,7 +29,21 @@ from torch.distributions.transforms import (
 )
 from torch.nn.functional import logsigmoid, softplus
 
-from ppl.distributions import constraints
+from ppl.absent import explain_absent_names
+from ppl.distributions import constraints, intervals  # noqa: F401  (it registers a bijection)
+from ppl.distributions.flow_layers import (
+    Spline,
+    affine_autoregressive,
+    affine_coupling,
+    conditional_affine_autoregressive,
+    conditional_affine_coupling,
+    conditional_spline,
+    conditional_spline_autoregressive,
+    iterated,
+    spline,
+    spline_autoregressive,
+    spline_coupling,
+)
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_transform import ComposeTransformModule
 
@@ -155,6 +169,11 @@ class Permute(Transform):
         return Permute(self.permutation, dim=self.dim, cache_size=cache_size)
 
 
+def permute(input_dim: int, permutation: Tensor | None = None, dim: int = -1) -> Permute:
+    """Builds a :class:`Permute`, by default of a random order."""
+    return Permute(torch.randperm(input_dim) if permutation is None else permutation, dim=dim)
+
+
 class LowerCholeskyAffine(Transform):
     """The map ``y = loc + scale_tril @ x`` for a lower triangular ``scale_tril``."""
 
@@ -256,12 +275,26 @@ __all__ = [
     "SoftmaxTransform",
     "SoftplusLowerCholeskyTransform",
     "SoftplusTransform",
+    "Spline",
     "StackTransform",
     "StickBreakingTransform",
     "TanhTransform",
     "Transform",
     "UnitLowerCholeskyTransform",
+    "affine_autoregressive",
+    "affine_coupling",
     "biject_to",
+    "conditional_affine_autoregressive",
+    "conditional_affine_coupling",
+    "conditional_spline",
+    "conditional_spline_autoregressive",
     "identity_transform",
+    "iterated",
+    "permute",
+    "spline",
+    "spline_autoregressive",
+    "spline_coupling",
     "transform_to",
 ]
+
+explain_absent_names(globals())

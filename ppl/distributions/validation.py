@@ -1,17 +1,29 @@
 """Checks of parameters and values against constraints."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl import settings
 from ppl.distributions.constraints import Constraint
+from ppl.distributions.shapes import broadcast_shape, pad_rightmost
 
 _IF_MASKED = (
-    " If those entries are masked padding, fill it in the inputs first, as in "
-    "torch.where(mask, x, 1.0): no mask can keep a NaN covariate from its coefficient's gradient."
+    " If those entries are padding, build the distribution inside poutine.mask, or fill the "
+    "inputs first, as in torch.where(mask, x, 1.0). A NaN covariate must be filled: no mask can "
+    "keep it from its coefficient's gradient."
 )
+
+#: Stands for ``validate_args=True`` where parameters await the mask of their site. As it takes
+#: the flag's place, every ``expand`` passes it on.
+POSTPONED: Any = "postponed"
+
+#: Functions that give the mask in force, which a later layer knows of.
+MASK_SOURCES: list[Callable[[], Tensor | None]] = []
 
 
 def enable_validation(is_validate: bool) -> None:
@@ -55,6 +67,22 @@ def check_parameter(owner: object, name: str, value: Tensor | float, rule: Const
         )
 
 
+def may_be_padding(value: Tensor | float, valid: Tensor | bool) -> bool:
+    """Whether a mask in force hides the invalid entries, for some later call of ``to_event``."""
+    if not isinstance(value, Tensor) or not isinstance(valid, Tensor):
+        return False
+    if value.requires_grad and not holds(value.isfinite()):
+        return False  # Backwards through what computed it, a gradient of 0 would turn into NaN.
+    masks = (mask for source in MASK_SOURCES if (mask := source()) is not None)
+    for mask, event_dim in product(masks, range(valid.dim())):
+        hidden = ~pad_rightmost(mask, event_dim)
+        with suppress(ValueError):
+            broadcast_shape(hidden.shape, valid.shape)
+            if holds(valid | hidden):
+                return True
+    return False
+
+
 def check_value(owner: object, value: Tensor, support: Constraint) -> None:
     """Raises ``ValueError`` unless ``value`` lies in ``support``."""
     valid = support.check(value)
@@ -67,7 +95,7 @@ def check_value(owner: object, value: Tensor, support: Constraint) -> None:
 
 def describe_invalid(value: Tensor | float, valid: Tensor | bool, event_dim: int) -> str:
     """Says how many entries failed a check, and shows the first."""
-    value, valid = torch.as_tensor(value).detach(), torch.as_tensor(valid)
+    value, valid = (torch.as_tensor(each, device="cpu").detach() for each in (value, valid))
     if valid.dim() == 0:
         return f"found the invalid value {_brief(value)}"
     failures = (~valid).nonzero()

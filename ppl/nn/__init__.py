@@ -1,5 +1,6 @@
 """Torch modules whose attributes are parameters and random variables."""
 
+from ppl.absent import explain_absent_names
 from ppl.nn.dense_nn import ConditionalDenseNN, DenseNN
 from ppl.nn.module import (
     PyroModule,
@@ -20,3 +21,5 @@ __all__ = [
     "pyro_method",
     "to_pyro_module_",
 ]
+
+explain_absent_names(globals())

@@ -102,6 +102,34 @@ def test_gaussian_hmm_equals_one_joint_normal(steps, varying):
     )
 
 
+@pytest.mark.parametrize("time", [(), (5,)])
+def test_forecast_is_the_joint_density_over_that_of_the_past(time):
+    initial, shock, noise = random_normal(3), random_normal(*time, 3), random_normal(2)
+    move, look = torch.randn(*time, 3, 3).double() / 2, torch.randn(3, 2).double()
+    fn = dist.GaussianHMM(initial, move, shock, look, noise, duration=5)
+    shock = shock.expand([5])
+    first_shocks = dist.MultivariateNormal(shock.mean[:3], shock.covariance_matrix[:3])
+    past = dist.GaussianHMM(initial, move.expand(5, 3, 3)[:3], first_shocks, look, noise)
+    series = fn([4])
+    forecast = fn.prefix_condition(series[:, :3])
+    assert forecast().shape == (4, 2, 2)
+    expected = fn.log_prob(series) - past.log_prob(series[:, :3])
+    assert forecast.log_prob(series[:, 3:]).tolist() == pytest.approx(expected.tolist())
+    with pytest.raises(ValueError, match="fewer steps"):
+        fn.prefix_condition(series)
+
+
+def test_posterior_path_of_a_random_walk():
+    unit, one = dist.Normal(torch.full((1,), 0.2), 1.0).to_event(1), torch.eye(1)
+    series, time = np.array([1.0, -2.0, 0.5, 3.0]), np.arange(1, 5)
+    prior_mean, prior = 0.2 * (1 + time), 1.0 + np.minimum.outer(time, time)
+    gain = prior @ np.linalg.inv(prior + np.eye(4))
+    fn = dist.GaussianHMM(unit, one, unit, one, unit)
+    paths = fn.rsample_posterior(torch.tensor(series).float()[:, None], [20000])[..., 0].numpy()
+    assert paths.mean(0) == pytest.approx(prior_mean + gain @ (series - 0.2 - prior_mean), abs=0.03)
+    assert np.cov(paths.T) == pytest.approx(prior - gain @ prior, abs=0.03)
+
+
 def test_gaussian_hmm_gradient():
     unit, data = random_normal(2), torch.randn(5, 2).double()
 

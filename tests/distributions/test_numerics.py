@@ -66,6 +66,11 @@ def by_logits(cls, *counts):
     return lambda logits: cls(*counts, logits=logits)
 
 
+def one_step_walk(loc, scale):
+    start, unit = dist.Normal(loc[None], scale).to_event(1), dist.Normal(torch.zeros(1), 1)
+    return dist.GaussianHMM(start, torch.eye(1), unit.to_event(1), torch.eye(1), unit.to_event(1))
+
+
 class Lifted:
     """Presents a distribution of vectors or matrices as one of a scalar."""
 
@@ -265,6 +270,87 @@ SWEEP = {
         lambda x, df, s: gamma(x, df / 2, 1 / (2 * s)),
         [(4 * BIG + 9000, BIG, 4)],
     ),
+    "AsymmetricLaplace": (
+        dist.AsymmetricLaplace,
+        lambda x, m, s, k: -abs(x - m) / (s * k if x < m else s / k) - log(s * k + s / k),
+        [(0, BIG, BIG, 2), (1, 0, 1, BIG), (1, 0, BIG, 1e-3)],
+    ),
+    "Uniform": (dist.Uniform, lambda x, a, b: -log(b - a), [(BIG, BIG - 1, BIG + 1), (0, -1, BIG)]),
+    "FoldedDistribution": (
+        lambda m, s: dist.FoldedDistribution(dist.Normal(m, s)),
+        lambda x, m, s: log(mp.npdf(x, m, s) + mp.npdf(-x, m, s)),
+        [(BIG, BIG, 2), (0, 0, 1), (300, 0.5, 1)],
+    ),
+    "LogisticNormal": (
+        lambda m, s: Lifted(dist.LogisticNormal(m, s), lambda x: pair(x, 1 - x)),
+        lambda x, m, s: log(mp.npdf(log(x / (1 - x)), m, s) / (x * (1 - x))),
+        [(0.5, 0, 1), (2**-20, -14, 1), (1 - 2**-20, 14, 1), (0.25, 0, BIG)],
+    ),
+    "MultivariateNormal": (
+        lambda m, v: Lifted(
+            dist.MultivariateNormal(pair(m, 0), pair(v, 1).diag()), lambda x: pair(x, 0)
+        ),
+        lambda x, m, v: log(mp.npdf(x, m, mp.sqrt(v)) * mp.npdf(0)),
+        [(BIG + 2, BIG, 3), (0, BIG, BIG)],
+    ),
+    "LowRankMultivariateNormal": (
+        lambda w, d: Lifted(
+            dist.LowRankMultivariateNormal(torch.zeros(1), w[None, None], d[None]),
+            lambda x: x[None],
+        ),
+        lambda x, w, d: log(mp.npdf(x, 0, mp.sqrt(w * w + d))),
+        [(3000, 1000, 1), (1, 0, BIG), (BIG, BIG, BIG)],
+    ),
+    "MixtureSameFamily": (
+        lambda p, r: dist.MixtureSameFamily(dist.Categorical(pair(p, 1)), dist.Poisson(pair(r, 1))),
+        lambda k, p, r: log((p * exp(poisson(k, r)) + exp(poisson(k, 1))) / (1 + p)),
+        [(BIG, 1e-12, BIG), (0, 1, 0), (1, BIG, 2)],
+    ),
+    "MaskedMixture": (
+        lambda r: dist.MaskedMixture(torch.tensor(True), dist.Gamma(r, r), dist.Poisson(r)),
+        poisson,
+        [(BIG, BIG), (0, 1e-3)],
+    ),
+    "ZeroInflatedDistribution": (
+        lambda a, g: dist.ZeroInflatedDistribution(dist.Gamma(a, a), gate_logits=g),
+        lambda x, a, g: log(sigmoid(-g)) + gamma(x, a, a) if x else log(sigmoid(g)),
+        [(1.001, BIG, 0), (0, 0.5, -200)],
+    ),
+    "OneHotCategorical": (
+        lambda p: Lifted(dist.OneHotCategorical(pair(p, 1)), lambda k: pair(1 - k, k)),
+        lambda k, p: log((1 if k else p) / (1 + p)),
+        [(0, 1e-12), (1, 0), (1, BIG)],
+    ),
+    "Multinomial logits": (
+        lambda t: Lifted(dist.Multinomial(int(BIG), logits=pair(t, 0)), lambda k: pair(k, BIG - k)),
+        lambda k, t: binomial(k, BIG, sigmoid(t)),
+        [(BIG / 2, 0), (1, -30)],
+    ),
+    "RelaxedOneHotCategorical": (
+        lambda t, logit: Lifted(
+            dist.RelaxedOneHotCategorical(t, logits=pair(logit, 0)), lambda x: pair(x, 1 - x)
+        ),
+        relaxed_bernoulli,
+        [(0.25, 0.5, 0), (0.25, 0.5, 200)],
+    ),
+    "DiscreteHMM": (
+        lambda t, r: Lifted(
+            dist.DiscreteHMM(torch.zeros(2), pair(t, 0).expand(2, 2), dist.Poisson(pair(r, 1))),
+            lambda k: k.expand(3),
+        ),
+        lambda k, t, r: 3 * log(sigmoid(t) * exp(poisson(k, r)) + sigmoid(-t) * exp(poisson(k, 1))),
+        [(BIG, -200, BIG), (0, 0, 0)],
+    ),
+    "GaussianHMM": (
+        lambda m, s: Lifted(one_step_walk(m, s), lambda x: x[None, None]),
+        lambda x, m, s: log(mp.npdf(x, m, mp.sqrt(s * s + 2))),
+        [(1e5 + 2, 1e5, 1), (1, 0, BIG)],
+    ),
+    "LKJ": (
+        lambda c: Lifted(dist.LKJ(2, c), lambda r: torch.tensor([[1, r], [r, 1]])),
+        lambda r, c: beta((r + 1) / 2, c, c) - log(2),
+        [(0, BIG), (0.5, 2)],
+    ),
     "LKJCholesky": (
         lambda c: Lifted(
             dist.LKJCholesky(2, c), lambda r: torch.tensor([[1, 0], [r, (1 - r * r).sqrt()]])
@@ -302,6 +388,34 @@ def test_log_prob_and_two_derivatives(name, point):
             expected = float(mp.diff(along, numbers[index], order, h=mp.mpf(10) ** -22))
             slack = 1e-5 / max(1, abs(parameter.item())) ** (order - 1)
             assert derivative.item() == pytest.approx(expected, rel=1e-3, abs=slack), (index, order)
+
+
+def test_sweep_covers_every_density():
+    swept = tuple(getattr(dist, name.split()[0]) for name in SWEEP)
+    classes = [each for each in vars(dist).values() if isinstance(each, type)]
+    left = {c.__name__ for c in classes if issubclass(c, dist.Distribution) and c not in swept}
+    without_a_formula = {"Delta", "Distribution", "Empirical", "ImproperUniform", "Unit"}
+    wrappers = {"Independent", "ExpandedDistribution", "MaskedDistribution"}
+    bases = {"TorchDistribution", "TransformedDistribution"}
+    assert {name for name in left if "StraightThrough" not in name} == (
+        without_a_formula | wrappers | bases
+    )
+
+
+@pytest.mark.parametrize("concentration", [1e-6, 0.39, 0.4, 3.0, 1e6])
+def test_von_mises_draws(concentration):
+    draws = dist.VonMises(torch.tensor(3.0).double(), concentration).sample([20000])
+    assert draws.abs().max() <= math.pi
+    offsets = (draws - 3 + math.pi) % (2 * math.pi) - math.pi
+    assert stats.kstest(offsets, stats.vonmises(concentration).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize("total", [1e-4, 3e-3, 0.04])
+def test_beta_draws_at_a_tiny_concentration(total):
+    law, draws = stats.beta(total / 4, 3 * total / 4), dist.Beta(total / 4, 3 * total / 4)([20000])
+    for edge in 1e-20, 0.01, 0.99:
+        assert (draws < edge).double().mean().item() == pytest.approx(law.cdf(edge), abs=0.01)
+    assert ((draws > 0) & (draws < 1)).all()
 
 
 def test_log_prob_with_large_parameters():
