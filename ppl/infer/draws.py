@@ -24,8 +24,8 @@ def map_draws(
     What cannot run so, such as a branch that draws take differently, runs in the loop instead.
     """
 
-    def row(index: int) -> Values:
-        return run({name: values[index] for name, values in draws.items()})
+    def row(index: int) -> Values:  # On copies, as a model may change a value in place.
+        return run({name: values[index].clone() for name, values in draws.items()})
 
     # One plain run comes first in any case, to create parameters and to report errors plainly.
     before = _foreign_random_state()
@@ -49,14 +49,15 @@ def _all_at_once(
 ) -> Values:
     def one(position: Tensor, draw: Values) -> Values:
         with _PerDraw(position, count):
-            result = run(draw)
+            result = run({name: value.clone() for name, value in draw.items()})
         if not all(isinstance(value, Tensor) for value in result.values()):
             raise TypeError("Only tensors can be stacked.")
         return result
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        result = torch.vmap(one, randomness="different")(torch.arange(count), dict(draws))
+        positions = torch.arange(count, device="cpu")  # A CPU scalar combines with any device.
+        result = torch.vmap(one, randomness="different")(positions, dict(draws))
     return {name: value.contiguous() for name, value in result.items()}
 
 
@@ -83,6 +84,8 @@ class _PerDraw(TorchFunctionMode):
             return torch.stack([func(*args) for _ in range(self._count)])[self._position]
         if name == "new" and len(args) == 2 and isinstance(args[1], torch.Size):
             func, name = Tensor.new_empty, "new_empty"
+        if name == "binomial" and args:  # Its result takes the shape of the counts alone.
+            args = (args[0] + 0 * self._position, *args[1:])
         result = func(*args, **(kwargs or {}))
         if name in ("empty", "empty_like", "new_empty"):
             # Samplers fill these in place, so each draw needs its own.

@@ -257,7 +257,7 @@ class Predictive(nn.Module):
         Unlike calling this object, it needs a model that broadcasts over a leading batch dim, and
         raises if the model turns out to mix up draws.
         """
-        first = {name: values[0] for name, values in self.posterior_samples.items()}
+        first = {name: values[0].clone() for name, values in self.posterior_samples.items()}
         with poutine.block():
             probe = self._trace(first, args, kwargs)
         rows = {name: site["value"] for name, site in _random_plates(probe).items()}
@@ -380,7 +380,7 @@ def log_likelihood(
         return result
 
     with torch.no_grad():
-        rows = _common_rows(trace, {name: values[0] for name, values in draws.items()})
+        rows = _common_rows(trace, {name: values[0].clone() for name, values in draws.items()})
         return map_draws(run, draws, count or 1, parallel)
 
 

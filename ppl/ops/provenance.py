@@ -19,11 +19,16 @@ _WRITES = re.compile("__(i(add|and|floordiv|mod|mul|or|pow|sub|truediv|xor)|seti
 
 
 def _leaves(nest: object) -> Iterator[object]:
-    if isinstance(nest, list | tuple):
-        for item in nest:
+    if isinstance(nest, list | tuple | dict):
+        for item in nest.values() if isinstance(nest, dict) else nest:
             yield from _leaves(item)
     else:
         yield nest
+
+
+def tensors_in(nest: object) -> Iterator[Tensor]:
+    """The tensors in a nest of lists, tuples and dicts."""
+    return (leaf for leaf in _leaves(nest) if isinstance(leaf, Tensor))
 
 
 def _is_library_check() -> bool:
@@ -42,7 +47,7 @@ def _value_inputs(name: str, args: tuple[object, ...], kwargs: Mapping[str, obje
     """The arguments of a call, but for those that lend only their shape, dtype or device."""
     if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
         return args[:1]
-    lends_form = name.startswith("new_") or name.endswith("_like")
+    lends_form = name == "new" or name.startswith("new_") or name.endswith("_like")
     return [args[lends_form:], list(kwargs.values())]
 
 
@@ -89,6 +94,10 @@ class ProvenanceTracker(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "dim", "size") and not isinstance(result, Tensor):
             return result  # Most calls only read a shape or a dtype.
+        if name == "broadcast_tensors":  # Each lends the others only its shape.
+            for source, output in zip(tensors_in(args), result, strict=True):
+                self.mark(output, self.sources(source))
+            return result
         inputs, sources = [], 0
         for leaf in _leaves(_value_inputs(name, args, kwargs)):
             if isinstance(leaf, Tensor):

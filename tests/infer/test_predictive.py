@@ -130,7 +130,7 @@ def test_parallel_serves_models_that_read_values(compute):
     ("fn", "law"),
     [(dist.Beta(3.0, 2.0), stats.beta(3, 2)), (dist.VonMises(0.0, 2.0), stats.vonmises(2))],
 )
-def test_parallel_serves_samplers_that_vmap_rejects(fn, law):
+def test_parallel_draws_from_rejection_samplers(fn, law):
     draws = Predictive(lambda: ppl.sample("x", fn), num_samples=200, parallel=True)()["x"]
     assert stats.kstest(draws, law.cdf).pvalue > 0.001
 
@@ -290,3 +290,15 @@ def test_log_likelihood_columns_are_fixed_rows(parallel, handed_its_batch):
     expected = stats.norm.logpdf(y[:2] if handed_its_batch else y, levels[:, None])
     actual = log_likelihood(model, {"level": levels}, parallel=parallel)["y"]
     assert_close(actual, torch.tensor(expected).float())
+
+
+@both_ways
+def test_model_that_changes_a_value_in_place_leaves_the_draws_alone(parallel):
+    def model():
+        level = ppl.sample("level", dist.Normal(0.0, 1.0))
+        level += 1
+        ppl.deterministic("raised", level)
+
+    draws = {"level": torch.arange(3.0)}
+    assert Predictive(model, draws, parallel=parallel)()["raised"].tolist() == [1, 2, 3]
+    assert draws["level"].tolist() == [0, 1, 2]

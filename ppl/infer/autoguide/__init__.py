@@ -1,5 +1,6 @@
 """Guides that are built from the model, and the strategies that start them."""
 
+from ppl.absent import explain_absent_names
 from ppl.infer.autoguide.guides import (
     AutoCallable,
     AutoContinuous,
@@ -47,3 +48,5 @@ __all__ = [
     "init_to_uniform",
     "init_to_value",
 ]
+
+explain_absent_names(globals())

@@ -1,7 +1,7 @@
 """Finds out which sources the tensors of one model run were computed from."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -13,30 +13,15 @@ from ppl.ops.provenance import ProvenanceTracker
 #: The source of whatever was drawn at a site that the tracker's owner never saw.
 HIDDEN = "<hidden>"
 
-# These match the names of torch functions.
+# This matches the names of torch functions.
 _RANDOM = re.compile(
     "_sample_dirichlet|_standard_gamma|binomial|multinomial|poisson|rand(n|int)?(_like)?"
     "|(bernoulli|normal)_?|(cauchy|exponential|geometric|log_normal|random|uniform)_"
 ).fullmatch
-_SHAPE_ONLY = re.compile("new|new_(empty|full|ones|zeros)|(empty|ones|zeros)_like").fullmatch
-_FIRST_ONLY = re.compile("(expand|type|view)_as|to").fullmatch
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    """The tensors in a nest of lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 class DependenceTracker(ProvenanceTracker):
-    """Follows named sources, and treats any other random number as coming from ``HIDDEN``.
-
-    A false dependence costs a guide a run of the model at each step, so this also ignores the
-    inputs from which a call takes only a shape or a dtype.
-    """
+    """Follows named sources, and treats any other random number as coming from ``HIDDEN``."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,15 +51,7 @@ class DependenceTracker(ProvenanceTracker):
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "broadcast_tensors" or _FIRST_ONLY(name):
-            result = func(*args, **(kwargs or {}))
-            for source, output in zip(tensors_in(args), tensors_in(result), strict=False):
-                self.mark(output, self.sources(source))
-            return result
-        if _SHAPE_ONLY(name) and len(list(tensors_in((args, kwargs)))) == 1:
-            return func(*args, **(kwargs or {}))
         result = super().__torch_function__(func, types, args, kwargs)
-        if _RANDOM(name):
+        if _RANDOM(getattr(func, "__name__", "")):
             self.mark(result, self._bits[HIDDEN])
         return result

@@ -1,6 +1,5 @@
 """Autoguides with one distribution over the concatenation of all unconstrained latents."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from ppl.distributions import (
     constraints,
 )
 from ppl.distributions.transforms import AffineTransform, LowerCholeskyAffine, Transform
-from ppl.distributions.util import eye_like, sum_rightmost
+from ppl.distributions.util import eye_like
 from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.initialization import InitFn, init_to_median
 from ppl.infer.autoguide.mean_field import check_init_scale
@@ -135,10 +134,7 @@ def _emit(visit: Visit, whole: Tensor) -> Tensor:
         return visit.emit(value)
     log_density = -visit.log_jacobian(free, value)
     if visit.mask is not None:
-        # A joint density cannot leave out masked entries, so they get a standard normal prior.
-        # That keeps their spread finite, and costs nothing at the optimum.
-        cost = sum_rightmost(free.square() + math.log(2 * math.pi), visit.latent.free_event_dim)
-        log_density = torch.where(visit.mask, log_density, cost / 2)
+        log_density = torch.where(visit.mask, log_density, visit.padding_cost(free))
     return visit.emit(value, log_density)
 
 

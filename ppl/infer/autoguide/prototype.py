@@ -9,9 +9,10 @@ from torch import Tensor
 from ppl import poutine
 from ppl.distributions import constraints
 from ppl.distributions.transforms import Transform
-from ppl.infer.autoguide.dependence import HIDDEN, DependenceTracker, tensors_in
+from ppl.infer.autoguide.dependence import HIDDEN, DependenceTracker
 from ppl.infer.autoguide.initialization import InitFn, InitMessenger, init_to_feasible
 from ppl.infer.autoguide.supports import bijection, bounds_of, core_of, has_own_bounds, map_bounds
+from ppl.ops.provenance import tensors_in
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
 
@@ -129,7 +130,8 @@ class Survey(InitMessenger):
                 "known. Register one with ppl.distributions.biject_to.register."
             ) from None
         value = super().initial_value(msg)
-        value = torch.as_tensor(msg["fn"].sample() if value is None else value).detach()
+        value = msg["fn"].sample() if value is None else value
+        value = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value)
         plates = self._plates_of(msg)
         whole_shape = _whole_shape(shape, plates, len(msg["fn"].event_shape))
         if value.shape == whole_shape != shape:

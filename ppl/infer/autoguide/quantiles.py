@@ -25,7 +25,7 @@ def site_quantiles(
     ``normals`` has the location and scale of the sites whose unconstrained marginals are normal,
     and ``draw_free(n)`` gives n unconstrained draws of every site.
     """
-    levels = torch.as_tensor(quantiles, dtype=torch.float64)
+    levels = torch.as_tensor(quantiles, dtype=torch.float64, device="cpu")
     if levels.dim() != 1 or not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"quantiles must be a list of numbers in [0, 1], but got {quantiles}.")
     result: Values = {}

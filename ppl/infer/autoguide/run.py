@@ -1,6 +1,7 @@
 """One call of an autoguide: its plates, and the visit that it pays to each latent site."""
 
 import contextvars
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,14 @@ class Visit(NamedTuple):
         term = self.transform.log_abs_det_jacobian(free, value)
         term = sum_rightmost(term, self.latent.event_dim - self.transform.codomain.event_dim)
         return term if term.shape == batch_shape else term.expand(batch_shape)
+
+    def padding_cost(self, free: Tensor) -> Tensor:
+        """Minus the log density of a standard normal prior, for entries that a mask hides.
+
+        A joint density cannot leave them out. This keeps their spread finite, and costs nothing
+        at the optimum.
+        """
+        return sum_rightmost(free.square() + math.log(2 * math.pi), self.latent.free_event_dim) / 2
 
     def emit(self, value: Tensor, log_density: Tensor | float = 0.0) -> Tensor:
         """Records ``value`` as the guide's draw of this site."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -9,13 +10,21 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import Delta
-from ppl.distributions.util import masked_log_prob
 from ppl.infer.autoguide.joint import AutoContinuous
 from ppl.infer.autoguide.run import Visit
 from ppl.infer.autoguide.supports import bijection
 from ppl.infer.reparam.reparam import Reparam, ReparamMessage, ReparamResult, unchanged
-from ppl.poutine.messenger import block_messengers
-from ppl.poutine.runtime import Message
+from ppl.poutine.mask_messenger import MaskMessenger
+from ppl.poutine.messenger import Messenger, block_messengers
+from ppl.poutine.reparam_messenger import ReparamMessenger
+from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.scale_messenger import ScaleMessenger
+
+
+def _weights_within_model() -> list[Messenger]:
+    """The masks and scales between the present site and ``poutine.reparam``."""
+    inner = takewhile(lambda h: not isinstance(h, ReparamMessenger), HANDLER_STACK.get())
+    return [handler for handler in inner if isinstance(handler, MaskMessenger | ScaleMessenger)]
 
 
 class NeuTraReparam(Reparam):
@@ -55,10 +64,12 @@ class NeuTraReparam(Reparam):
                 f"NeuTraReparam cannot transport site {name!r}, which is observed or subsampled. "
                 "Fit the guide to the model as it is run here, on all rows."
             )
-        thread = threading.get_ident()
+        thread, weights = threading.get_ident(), _weights_within_model()
         if latent is latents[0]:
             inner = {plate.name for plate in latent.plates}
-            with block_messengers(lambda h: isinstance(h, primitives.plate) and h.name in inner):
+            with block_messengers(
+                lambda h: h in weights or (isinstance(h, primitives.plate) and h.name in inner)
+            ):
                 self._pending[thread] = self._transport(f"{name}_shared_latent")
         pending = self._pending.get(thread, {})
         if name not in pending:
@@ -71,7 +82,15 @@ class NeuTraReparam(Reparam):
             del self._pending[thread]
         visit = Visit(latent, bijection(fn.support), None, ())
         value = visit.constrain(free)
-        log_density = masked_log_prob(fn, value, None) + visit.log_jacobian(free, value)
+        log_density, log_jacobian = fn.log_prob(value), visit.log_jacobian(free, value)
+        if weights:  # They belong to the site's density, and not to the change of variables.
+            for mask in (h.mask for h in weights if isinstance(h, MaskMessenger)):
+                if isinstance(mask, Tensor):
+                    log_jacobian = torch.where(mask, log_jacobian, -visit.padding_cost(free))
+            with block_messengers(lambda h: h in weights):
+                primitives.factor(f"{name}_jacobian", log_jacobian)
+            log_jacobian = torch.zeros_like(log_jacobian)
+        log_density = log_density + log_jacobian
         value = value.expand(log_density.shape + fn.event_shape)
         return {
             "fn": Delta(value, log_density, latent.event_dim),

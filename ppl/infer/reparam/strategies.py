@@ -9,7 +9,7 @@ import torch.distributions as td
 from ppl import poutine
 from ppl.infer.reparam.loc_scale import LocScaleReparam, check_centered, is_loc_scale
 from ppl.infer.reparam.reparam import Reparam, unwrap
-from ppl.infer.reparam.transform import TransformReparam
+from ppl.infer.reparam.transform import TransformReparam, is_transformed
 from ppl.poutine.runtime import Message
 
 
@@ -50,7 +50,7 @@ class AutoReparam(Strategy):
         fn = unwrap(msg["fn"])
         if msg["is_observed"] or not isinstance(fn, td.Distribution):
             return None
-        if isinstance(fn, td.TransformedDistribution) and all(t.bijective for t in fn.transforms):
+        if is_transformed(fn) and all(t.bijective for t in fn.transforms):
             return TransformReparam()
         if is_loc_scale(fn) and not msg["name"].endswith("_decentered"):
             return LocScaleReparam(self.centered)

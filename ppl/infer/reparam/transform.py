@@ -13,6 +13,11 @@ from ppl.infer.reparam.reparam import (
 )
 
 
+def is_transformed(fn: object) -> bool:
+    """Whether draws of ``fn`` are its base's, transformed. A straight-through one rounds them."""
+    return isinstance(fn, td.TransformedDistribution) and not hasattr(fn, "_remembers")
+
+
 class TransformReparam(Reparam):
     """Draws ``<site>_base`` from the base of a ``TransformedDistribution``, and transforms it.
 
@@ -23,7 +28,7 @@ class TransformReparam(Reparam):
         name, start, fn = msg["name"], msg["value"], unwrap(msg["fn"])
         if msg["is_observed"]:
             return unchanged(msg)
-        if not isinstance(fn, td.TransformedDistribution):
+        if not is_transformed(fn):
             raise TypeError(
                 f"TransformReparam needs a TransformedDistribution, but site {name!r} is a "
                 f"{type(fn).__name__}. Leave the site out of the configuration."

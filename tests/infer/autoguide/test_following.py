@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import ppl
 import ppl.distributions as dist
 from ppl import poutine
+from ppl.distributions.transforms import AffineTransform, ExpTransform
 from ppl.infer import SVI, Trace_ELBO
 from ppl.infer import autoguide as ag
 from ppl.optim import SGD, Adam
@@ -244,3 +245,59 @@ def test_masked_entries_cost_a_joint_guide_nothing_at_the_optimum():
 
     guide = ag.AutoDiagonalNormal(model, ag.init_to_feasible, init_scale=1.0)
     assert Trace_ELBO().loss(model, guide) == pytest.approx(0.0, abs=1e-5)
+
+
+@pytest.mark.parametrize("make", GUIDES)
+@pytest.mark.parametrize(
+    "prior, low, high",
+    [
+        (lambda edge: (dist.Exponential(1.0), [AffineTransform(edge, 2.0)]), 0, math.inf),
+        (lambda edge: (dist.HalfNormal(1.0), [AffineTransform(edge, -1.0)]), -math.inf, 0),
+        (lambda edge: (dist.Beta(2.0, 2.0), [AffineTransform(edge, 0.1)]), 0, 0.1),
+        (
+            lambda edge: (dist.Uniform(1.0, 2.0), [ExpTransform(), AffineTransform(edge, 1)]),
+            2.7,
+            7.4,
+        ),
+        (lambda edge: (dist.Normal(0.0, 1.0), [ExpTransform(), AffineTransform(edge, 1)]), 0, 99),
+    ],
+)
+def test_bounds_of_a_shifted_distribution_are_followed(make, prior, low, high):
+    def model():
+        edge = ppl.sample("edge", dist.Normal(5.0, 0.3))
+        ppl.sample("amount", dist.TransformedDistribution(*prior(edge)))
+
+    guide = make(model)
+    SVI(model, guide, Adam(lr=0.05), Trace_ELBO()).run(300, compile=True, progress_bar=False)
+    median = guide.median()
+    assert median["edge"].item() == pytest.approx(5.0, abs=0.3)
+    assert low <= median["amount"] - median["edge"] <= high
+
+
+@pytest.mark.parametrize("hide, finding", [([], "enumerated site 'kind'"), (["kind"], "hidden")])
+@pytest.mark.parametrize("bound", [lambda k: 1.0 + k, lambda k: torch.tensor([1.0, 2.0])[k]])
+def test_support_that_depends_on_an_enumerated_site_is_refused(bound, hide, finding):
+    def model():
+        kind = ppl.sample("kind", dist.Categorical(torch.ones(2)), infer={"enumerate": "parallel"})
+        ppl.sample("amount", dist.Uniform(0.0, bound(kind)))
+
+    with pytest.raises(ValueError, match=f"'amount' depends on .*{finding}"):
+        ag.AutoNormal(poutine.block(model, hide=hide) if hide else model)()
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.GeneralizedPareto(1.0, 1.0, torch.tensor([0.2, -0.5])),
+        dist.TruncatedNormal(
+            0.0, 1.0, torch.tensor([0, 1, -math.inf, -math.inf]), torch.tensor([2, math.inf] * 2)
+        ),
+    ],
+)
+def test_interval_with_some_infinite_bounds(prior):
+    onto, free = dist.biject_to(prior.support), torch.linspace(-12, 12, 2401)[:, None]
+    density = (prior.log_prob(onto(free)) + onto.log_abs_det_jacobian(free, onto(free))).exp()
+    assert_close(density.sum(0) / 100, torch.ones(prior.batch_shape), atol=1e-3, rtol=0)
+    draw = prior.sample()
+    assert_close(onto(onto.inv(draw)), draw)
+    assert prior.support.check(ag.AutoNormal(lambda: ppl.sample("x", prior))()["x"]).all()

@@ -1,5 +1,7 @@
 """Reparameterising changes a model's coordinates, and not its distribution."""
 
+import math
+
 import pytest
 import torch
 from scipy import stats
@@ -128,3 +130,25 @@ def test_neutra_density_is_the_change_of_variables(make, model):
     assert_close(
         {name: value[1, 4] for name, value in many.items()}, neutra.transform_sample(noise)
     )
+
+
+def test_neutra_keeps_a_models_masks_and_scales_off_its_jacobian():
+    keep = torch.tensor([True, False, True])
+
+    def model():
+        with ppl.plate("rows", 3), poutine.mask(mask=keep), poutine.scale(scale=3.0):
+            ppl.sample("size", dist.LogNormal(0.0, 1.0))
+
+    guide = ag.AutoDiagonalNormal(model, init_scale=0.5)
+    guide()
+    trace = poutine.trace(NeuTraReparam(guide).reparam(model)).get_trace()
+    size = trace.nodes["size"]["value"].detach()
+    kept, padding = size[keep].log(), size[~keep].log()
+    expected = (3 * (stats.norm.logpdf(kept) - kept.numpy()) + kept.numpy()).sum()
+    expected += stats.norm.logpdf(padding).sum() + 3 * math.log(0.5)
+    assert trace.log_prob_sum().item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_auto_reparam_keeps_the_rounding_of_a_straight_through_site():
+    fn = dist.RelaxedBernoulliStraightThrough(1.0, torch.full((9,), 0.5)).to_event(1)
+    assert set(AutoReparam()(lambda: ppl.sample("z", fn))().tolist()) == {0, 1}
