@@ -64,7 +64,7 @@ class Entry:
 
     Native code calls ``address`` as ``evaluate(handle, argument, result)``, with the addresses
     of the two vectors. It gets 0 if a guard failed: only the eager function then has the answer.
-    ``address`` is 0 if the program needs torch, and can be called from Python alone.
+    ``address`` is 0 if each call needs torch, and can be called from Python alone.
     """
 
     def __init__(self, recording: Recording) -> None:
@@ -92,7 +92,7 @@ class Entry:
             words += tensor.data_ptr(), tensor.nbytes
         self._words = (ctypes.c_int64 * len(words))(*words)
         self.handle = ctypes.addressof(self._words)
-        self.address = 0 if self.torch_operators else _trampoline()[0]
+        self.address = _trampoline()[0] if all(code for code, _ in self._tasks()) else 0
 
     def __call__(self, argument: int, result: int) -> bool:
         """Does from Python what ``evaluate`` does."""
@@ -105,8 +105,11 @@ class Entry:
 
     def stay_on_one_thread(self) -> None:
         """Keeps large loops off torch's thread pool, for callers that have threads of their own."""
-        plan = self._program._plan
-        for task in range(plan[Plan.BODY], plan[Plan.FIXED_PATCHES], 16):
-            function, table = (ctypes.c_int64 * 2).from_address(task)
-            if function == driver().run_tiles:
+        for code, table in self._tasks():
+            if code == driver().run_tiles:
                 ctypes.c_int64.from_address(table + 8 * Tiles.PARALLEL_FOR).value = 0
+
+    def _tasks(self) -> list[tuple[int, ...]]:
+        plan = self._program._plan
+        addresses = range(plan[Plan.BODY], plan[Plan.FIXED_PATCHES], 16)
+        return [tuple((ctypes.c_int64 * 2).from_address(task)) for task in addresses]

@@ -1,5 +1,6 @@
 """Inference: objectives, the optimisation loop, and prediction."""
 
+from ppl.absent import explain_absent_names
 from ppl.infer import autoguide, mcmc, reparam
 from ppl.infer.abstract_infer import EmpiricalMarginal, TracePosterior
 from ppl.infer.discrete import infer_discrete
@@ -49,3 +50,5 @@ __all__ = [
     "mcmc",
     "reparam",
 ]
+
+explain_absent_names(globals())

@@ -15,6 +15,7 @@ _FIRST_WINDOW = 5
 _GROWTH = 1.4
 _FINAL_SHARE = 0.15
 _MIN_WARMUP = 20
+_LONG_WINDOW = 100
 _RIDGE = 1e-6
 # A direction is stretched unasked only where draws that did not suggest it confirm this factor.
 _CLEAR_STRETCH = 1.5
@@ -53,9 +54,11 @@ def estimate_metric(
     if (positions[1:] != positions[:-1]).any(1).sum() < 2:
         return old
     with np.errstate(all="ignore"):
-        scale = _scales(positions, gradients)
+        scale, spread = _scales(positions, gradients), positions.std(0)
         # A constant gradient, as in an exponential tail, says nothing of the scale.
-        scale = np.where(scale < 1e6 * positions.std(0), scale, positions.std(0))
+        scale = np.where(scale < 1e6 * spread, scale, spread)
+        if len(positions) >= _LONG_WINDOW:  # The spread is known by now, and favours slow entries.
+            scale = np.sqrt(scale * spread)
         scale = np.where((scale > 1e-100) & (scale < 1e100), scale, old.scale)
     metric = Metric.diagonal(scale)
     if len(positions) < _MIN_DRAWS_FOR_DIRECTIONS:

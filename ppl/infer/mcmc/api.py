@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppl import poutine
 from ppl.compiler import Report
-from ppl.infer import ranks
+from ppl.infer import arviz_export, ranks
 from ppl.infer.mcmc import util
 from ppl.infer.mcmc.checks import ConvergenceWarning, mixing_problems, transition_problems
 from ppl.infer.mcmc.density import Params
@@ -145,6 +145,14 @@ class MCMC:
         chains = [outcome.diagnostics for outcome in self._finished().values()]
         if all("divergences" in chain for chain in chains):
             print(f"Number of divergences: {sum(len(chain['divergences']) for chain in chains)}")
+
+    def to_arviz(self) -> Any:
+        """The draws and their statistics for ArviZ, with predictions and log likelihoods."""
+        model, samples = getattr(self.kernel, "model", None), self.get_samples(group_by_chain=True)
+        if self.save_params is not None and samples.keys() != set(self.transforms or samples):
+            model = None  # The missing sites would be drawn from their priors.
+        stats = self.get_sample_stats(group_by_chain=True)
+        return arviz_export.to_arviz(model, samples, self._args, self._kwargs, stats)
 
     def _start(self, plan: Plan) -> HamiltonianRun | KernelRun:
         kernel, kind = self.kernel, type(self.kernel)

@@ -12,11 +12,12 @@ import torch
 from ppl.infer.mcmc.adaptation import estimate_metric, metric_windows, starting_metric
 from ppl.infer.mcmc.metric import Metric
 from ppl.infer.mcmc.state import LANES, Part, Stat, State
-from ppl.infer.mcmc.step_size import restart_averaging
+from ppl.infer.mcmc.step_size import cautious_share, restart_averaging
 from ppl.infer.mcmc.target import Evaluator, padded_size
 from ppl.infer.mcmc.trajectory import SPAN_VECTORS, native_sampler
 
 _MAX_SEARCH_STEPS = 60
+_RIVAL_STARTS, _START_RADIUS, _HOPELESS_GAP = 20, 2.0, 100.0
 # Shorter trajectories than this leave a search for correlations little to gain.
 _LONG_TRAJECTORY = 12
 
@@ -35,6 +36,7 @@ class Tuning:
     finds_correlations: bool = False
     max_depth: int = 0
     slices: bool = False
+    redraws_start: bool = False
     trajectory_length: float = 0.0
     max_steps: int = 1
     jitters: bool = False
@@ -128,6 +130,8 @@ class Chain:
         state.evaluate, state.handle = evaluator.address, evaluator.handle
         if not self._is_evaluated:
             evaluator.fill(state.sample, is_rejected=False)
+            if self._tuning.redraws_start:
+                self._replace_hopeless_start(evaluator)
             self._is_evaluated = True
         while self.done < until and (began := perf_counter()) < deadline:
             if self._first_row is None and state.done >= state.count:
@@ -144,6 +148,20 @@ class Chain:
                 is_quick = perf_counter() - began < min(seconds, 1.0) / 10
                 self._stride = self._stride * 4 if is_quick else max(self._stride // 2, 1)
 
+    def _replace_hopeless_start(self, evaluator: Evaluator) -> None:
+        """Takes the first of some uniform starts that is not far worse than the best of them.
+
+        Where a recursion explodes, say, the density is too steep for a chain to ever get away.
+        """
+        random, points = np.random.default_rng(self._state.key), [self._sample.copy()]
+        for _ in range(_RIVAL_STARTS):
+            self.position[:] = random.uniform(-_START_RADIUS, _START_RADIUS, self._size)
+            evaluator.fill(self._state.sample, is_rejected=False)
+            if np.isfinite(self._sample[: Part.MOMENTUM]).all():
+                points.append(self._sample.copy())
+        least = max(point[Part.SCALARS, 0] for point in points) - _HOPELESS_GAP
+        self._sample[:] = next((p for p in points if p[Part.SCALARS, 0] >= least), points[0])
+
     def _warm_up_and_draw(self) -> Iterator[None]:
         """Yields each time that it has set out some transitions for the native sampler."""
         tuning, state = self._tuning, self._state
@@ -153,7 +171,7 @@ class Chain:
             self._set_metric(starting_metric(self._sample[Part.GRADIENT, : self._size]))
         if tuning.adapt_step_size:
             yield from self._search_step_size()
-        state.adapts = tunes_step
+        state.adapts, caution = tunes_step, 0.0
         for length in windows:
             positions, gradients = np.zeros((2, length, self._padded))
             yield self._set_out(length, positions, gradients)
@@ -162,6 +180,7 @@ class Chain:
             window = positions[:, : self._size], gradients[:, : self._size]
             searches = tuning.finds_correlations and is_hard
             self._set_metric(estimate_metric(self.metric, *window, tuning.blocks, searches))
+            caution = cautious_share(window[1])
             if tunes_step:
                 state.step_size = math.exp(state.mean_log_step)
                 yield from self._search_step_size()
@@ -169,6 +188,7 @@ class Chain:
             yield self._set_out(self.warmup_steps - self.done)
         if tunes_step:
             state.adapts, state.step_size = False, math.exp(state.mean_log_step)
+            state.cautious_share = caution
         yield self._set_out(len(self._draws), self._draws)
 
     def _set_out(self, count: int, *tables: np.ndarray) -> None:

@@ -36,9 +36,9 @@ def transition_problems(stats: Mapping[str, Tensor]) -> Iterator[str]:
     total = stats["diverging"].numel()
     if count := int(stats["diverging"].sum()):
         yield (
-            f"{count} of {total} draws ended in a divergence, so the sampler may have missed a part "
-            "of the posterior. Raise target_accept_prob, or reparameterise the model, as with "
-            "LocScaleReparam for a hierarchical prior."
+            f"{count} of {total} draws ended in a divergence, so the sampler may have missed a "
+            "part of the posterior. Raise target_accept_prob, or reparameterise the model, as "
+            "with LocScaleReparam for a hierarchical prior."
         )
     if count := int(stats["reached_max_treedepth"].sum()):
         yield (

@@ -134,6 +134,7 @@ class HMC(MCMCKernel):
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         """Prepares for calls of :meth:`sample`, of which the first ``warmup_steps`` tune it."""
         problem = self._pose(args, kwargs, 1, None, None)
+        self._tuning = replace(self._tuning, redraws_start=False)  # The caller gives each point.
         if self.initial_params is None or self.initial_params is self._drawn_start:
             self.initial_params = self._drawn_start = problem.starts[0]
         (start,), space = problem.starts, self._space
@@ -177,6 +178,8 @@ class HMC(MCMCKernel):
         if initial_params is None and self.initial_params is not self._drawn_start:
             initial_params = self.initial_params
         transforms = self._given_transforms if transforms is None else transforms
+        is_uniform = initial_params is None and self._strategy is init_to_uniform
+        self._tuning = replace(self._tuning, redraws_start=is_uniform)
         if self.model is not None:
             density = ModelDensity(self.model, args, kwargs, transforms, self._nesting)
             problem = model_problem(density, self._strategy, initial_params, num_chains)

@@ -6,7 +6,7 @@ from ppl.infer.mcmc.state import LANES, NativeState, Part
 
 
 def _signed_step(state: NativeState) -> Reg:
-    return state.forward.ne(0).where(state.step_size, -state.step_size)
+    return state.forward.ne(0).where(state.step, -state.step)
 
 
 def write_refresh(state: NativeState) -> Reg:

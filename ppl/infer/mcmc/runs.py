@@ -91,6 +91,11 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _rounds_alone(report: Report) -> int:
+    """A short run is over before further threads could have their own programs."""
+    return 1 + int(report.compile_seconds / 2 / _ROUND_SECONDS)
+
+
 class HamiltonianRun:
     """Advances all chains in short rounds, so that a stop leaves each with its share of draws."""
 
@@ -128,8 +133,7 @@ class HamiltonianRun:
             warnings.warn(message, stacklevel=user_stacklevel())
         threads = min(len(chains), _cores()) if self.report.compiled and not plan.hook else 1
         with closing(_Bar(plan, len(chains))) as bar, ThreadPoolExecutor(threads) as pool:
-            # A short run is over before further threads could have their programs.
-            rounds_alone = 1 + int(self.report.compile_seconds / 2 / _ROUND_SECONDS)
+            rounds_alone = _rounds_alone(self.report)
             while active := [n for n, chain in chains.items() if chain.done < plan.steps]:
                 if plan.hook is not None:
                     self._step_with_hook(active)

@@ -37,7 +37,7 @@ def start_model(
 ) -> dict[str, Tensor]:
     """One start for a model: ``given`` if there is one, or else the first that works."""
     is_first = not density.latents
-    for attempt in range(1, _ATTEMPTS + 1):
+    for _ in range(_ATTEMPTS):
         params = None
         try:
             params = density.draw_start(strategy)
@@ -57,7 +57,7 @@ def start_model(
         # The strategy only has to show the sites here, so any point that the model runs at will do.
         strategy = strategy if given is None else init_to_uniform
     raise ValueError(
-        f"MCMC found no finite starting point in {attempt} attempts. At the last: {problem}\n"
+        f"MCMC found no finite starting point in {_ATTEMPTS} attempts. At the last: {problem}\n"
         f"{_ADVICE}"
     )
 

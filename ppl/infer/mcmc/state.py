@@ -60,7 +60,8 @@ class State(ctypes.Structure):
         ),
         *_fields(
             ctypes.c_double,
-            "step_size trajectory_length",
+            "step_size trajectory_length cautious_share",
+            "step",  # Of this transition.
             "start_energy slice_level log_weight new_log_weight acceptance_sum",
             "target centre updates shortfall mean_log_step min_step max_step",  # Dual averaging.
         ),

@@ -19,7 +19,7 @@ from ppl.compiler.native.builder import BOOL, F64, I64, Function, Module, Reg, V
 from ppl.compiler.native.engine import MachineCode
 from ppl.infer.mcmc.integrator import write_drift, write_kick, write_refresh
 from ppl.infer.mcmc.state import NativeState, Part, Stat
-from ppl.infer.mcmc.step_size import write_dual_averaging
+from ppl.infer.mcmc.step_size import write_dual_averaging, write_step_choice
 
 MAX_ENERGY_ERROR = 1000.0
 SPAN_VECTORS = 3
@@ -89,7 +89,8 @@ def _begin(state: NativeState) -> None:
     state.depth, state.forward, state.moved = 0, 1, 0
     state.log_weight, state.acceptance_sum = 0, 0
     state.slice_level = -state.random("uniform").log()  # The largest energy error that passes.
-    steps = state.trajectory_length / state.step_size
+    write_step_choice(state)
+    steps = state.trajectory_length / state.step
     steps = state.jitters.ne(0).where(steps * state.random("uniform") + 1, steps + 1e-6)
     state.planned_steps = steps.min(state.max_steps.cast(F64)).max(1)
     with function.when(state.max_depth > 0):
@@ -136,11 +137,11 @@ def _finish(state: NativeState, acceptance: Reg, diverged: Reg, is_cut: Reg) -> 
         Stat.lp: function.load(scalars, 0, F64),
         Stat.energy: function.load(scalars, 1, F64),
         Stat.acceptance_rate: acceptance,
-        Stat.step_size: state.step_size,
+        Stat.step_size: state.step,
         Stat.n_steps: state.steps,
         Stat.tree_depth: state.depth,
         Stat.diverging: diverged,
-        Stat.reached_max_treedepth: is_cut,
+        Stat.reached_max_treedepth: is_cut & state.step.eq(state.step_size),
         Stat.accepted: state.moved,
     }
     for stat, value in stats.items():
