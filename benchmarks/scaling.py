@@ -13,65 +13,57 @@ import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 
 import synthetic
 import torch
 import torch.distributed as distributed
 import workloads
-from compare import LEARNING_RATE, Advance, seconds
+from compare import LEARNING_RATE
 
 import ppl
+import ppl.distributions as dist
 from ppl.infer import SVI, Trace_ELBO
 from ppl.infer.autoguide import AutoNormal
 
 
-def fit(model: Callable, args: tuple, is_distributed: bool) -> Advance:
-    """A compiled fit with a parameter store of its own."""
+def seconds_a_step(model: Callable, args: tuple, steps: int, is_distributed: bool) -> float:
+    ppl.clear_param_store()
     optimizer, elbo = ppl.optim.Adam(lr=LEARNING_RATE), Trace_ELBO(max_plate_nesting=1)
     svi = SVI(model, AutoNormal(model), optimizer, elbo, distributed=is_distributed)
-    with ppl.get_param_store().scope() as state:
-        pass
-
-    def advance(steps: int) -> None:
-        with ppl.get_param_store().scope(state):
-            svi.run(steps, *args, compile=True, progress_bar=False)
-
-    advance(10)
-    return advance
+    svi.run(20, *args, compile=True, progress_bar=False)
+    began = perf_counter()
+    result = svi.run(steps, *args, compile=True, progress_bar=False)
+    assert result.compilations == 1
+    return (perf_counter() - began) / steps
 
 
-def sharded(x: torch.Tensor, y: torch.Tensor) -> Advance:
-    rank, size = distributed.get_rank(), distributed.get_world_size()
-    shard = tuple(data.tensor_split(size)[rank].clone() for data in (x, y))
-    total = len(y)
+def sharded(x: torch.Tensor, y: torch.Tensor, steps: int) -> float:
+    rank, size, total = distributed.get_rank(), distributed.get_world_size(), len(y)
 
     def model(x: torch.Tensor, y: torch.Tensor) -> None:
-        beta = ppl.sample("beta", workloads.dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1))
+        beta = ppl.sample("beta", dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1))
         with ppl.plate("rows", total, subsample=y):
-            ppl.sample("y", workloads.dist.Bernoulli(logits=x @ beta), obs=y)
+            ppl.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
 
-    return fit(model, shard, True)
+    shard = tuple(data.tensor_split(size)[rank] for data in (x, y))
+    return seconds_a_step(model, shard, steps, True)
 
 
 def measure(rank: int, options: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", store, world_size=options.ranks, rank=rank)
     x, y = workloads.tensors(synthetic.logistic(options.rows, 54))
-    fits = {
-        "one process": fit(workloads.logistic_model, (x, y), False) if rank == 0 else int,
-        f"{options.ranks} ranks": sharded(x, y),
-        "tiny": sharded(x[: 2 * options.ranks], y[: 2 * options.ranks]),
-    }
-    best = dict.fromkeys(fits, float("inf"))
+    steps, few, rounds = options.steps, 2 * options.ranks, []
     for _ in range(options.rounds):
-        for name, advance in fits.items():
-            distributed.barrier()
-            best[name] = min(best[name], seconds(advance, options.steps) / options.steps)
+        alone = 0.0 if rank else seconds_a_step(workloads.logistic_model, (x, y), steps, False)
+        distributed.barrier()
+        rounds.append((alone, sharded(x, y, steps), sharded(x[:few], y[:few], steps)))
     if rank == 0:
-        for name, step in best.items():
+        best = [min(column) for column in zip(*rounds, strict=True)]
+        for name, step in zip(("one process", f"{options.ranks} ranks", "tiny"), best, strict=True):
             print(f"{name:14}{step * 1e6:10,.0f} µs a step")
-        alone, together, _ = best.values()
-        print(f"{'speed-up':14}{alone / together:10.2f}")
+        print(f"{'speed-up':14}{best[0] / best[1]:10.2f}")
     distributed.destroy_process_group()
 
 

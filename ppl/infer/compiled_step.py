@@ -41,6 +41,15 @@ def require_finite(evaluation: Evaluation) -> None:
         raise NotFinite(evaluation)
 
 
+def foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | None:
+    """Why a step that has tensors off the CPU must not even be tried: no trial could be undone."""
+    values = [site["value"] for site in evaluation.capture.sites]
+    for item in (*evaluation.capture.names, *args, *kwargs.values(), *values, evaluation.loss):
+        if isinstance(item, Tensor) and not item.is_cpu:
+            return f"it has tensors on {item.device}, and native code runs only on the CPU"
+    return None
+
+
 def program_state(svi: Stepper) -> list[object]:
     """Whatever the loss and its gradient read, besides their arguments."""
     return [
@@ -67,6 +76,7 @@ class CompiledStep(CompiledFunction):
         # Ctrl-C during native code is raised once the step is committed but not yet counted.
         # Holding it back would slow every step, so the recorded step keeps a count of its own.
         self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
+        self._obstacle: str | None = None
 
     def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
         """Takes one step, compiled if it can be, and returns its loss."""
@@ -135,6 +145,8 @@ class CompiledStep(CompiledFunction):
 
     def function(self, /, *args: Any, **kwargs: Any) -> Any:
         svi = self._svi
+        if self._obstacle is not None:
+            raise CompileError(self._obstacle)
         if svi._feeds_other_optimizer:
             raise CompileError("an optimizer outside SVI waits for some of the step's gradients")
         evaluation = svi._gradients(args, kwargs, recorded=True)
@@ -154,6 +166,7 @@ class CompiledStep(CompiledFunction):
 
     def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
         evaluation = self._svi._evaluate(args, kwargs, survey=True)
+        self._obstacle = foreign_device(evaluation, args, kwargs)
         if not evaluation.is_finite():
             raise NotFinite(evaluation)
         if self._svi.optim.recordable:

@@ -74,4 +74,4 @@ def _tensor(item: Any) -> Any:
     is_plain = isinstance(item, np.ndarray) and not isinstance(item, np.ma.MaskedArray)
     if not (is_plain and item.dtype.kind in "biufc"):
         return item
-    return torch.from_numpy(np.require(item, item.dtype.newbyteorder("="), "CAWE"))
+    return torch.from_numpy(np.require(item, item.dtype.newbyteorder("="), ("C", "W")))

@@ -1,5 +1,6 @@
 """The one vector that ranks sum at each step: gradients, loss and a few signals."""
 
+import math
 import zlib
 from collections.abc import Iterable
 from functools import reduce
@@ -14,6 +15,10 @@ from ppl.infer.stepper import Evaluation
 from ppl.optim.rules import real_dense
 
 _CHECKSUM_BITS = 16
+
+
+class SumOverflow(Exception):
+    """The ranks' shares are finite, but their sum is not."""
 
 
 class RowWeights(NamedTuple):
@@ -48,8 +53,11 @@ class FlatGradient(Opaque):
         grads, results = sum(self._sizes), len(names) + loss.numel() + 1
         vector = real[0].new_zeros(grads + results + 1 + _CHECKSUM_BITS, dtype=dtype)
         self.posted = vector[: grads + results]
-        self._tail, self._signals = vector[grads:], vector[grads + results :]
-        self._sum, self.is_cpu = summing(vector), vector.is_cpu
+        tail, self._signals = vector[grads:], vector[grads + results :]
+        # With caches cold after a gradient, each call into torch costs tens of microseconds.
+        self._read_tail = (tail.numpy().data if tail.is_cpu else tail).tolist
+        self._sum = summing(vector)
+        self.is_on_cpu = all(tensor.is_cpu for tensor in (loss, *self.leaves))
 
     def recorded_parts(self) -> Iterable[object]:
         return self.posted, self._weights, *self.leaves
@@ -84,7 +92,7 @@ class FlatGradient(Opaque):
             bits = [checksum >> bit & 1 for bit in range(_CHECKSUM_BITS)]
             self._signals.copy_(self._signals.new_tensor([alarm, *bits]))
         self._sum()
-        tail, count = self._tail.tolist(), len(self.leaves)
+        tail, count = self._read_tail(), len(self.leaves)
         *loss, weight, alarms = tail[count:-_CHECKSUM_BITS]
         bits = tail[-_CHECKSUM_BITS:]
         drifted = False
@@ -93,6 +101,11 @@ class FlatGradient(Opaque):
             drifted = not {0, self._ranks}.issuperset(bits)
         average = [part / weight for part in loss] if weight else []
         return Totals(bytes(map(bool, tail[:count])), average, alarms > 0, drifted)
+
+    def require_finite(self) -> None:
+        """Raises :class:`SumOverflow`, by a test that becomes a guard of compiled code."""
+        if not (self.posted.abs() < math.inf).all():
+            raise SumOverflow
 
     def averages(self, used: bytes) -> tuple[list[Tensor], list[Tensor]]:
         """After an exchange, the ``used`` leaves and their average gradients."""

@@ -1,22 +1,17 @@
-"""A data-parallel step of SVI: each rank's gradient, one all-reduce, and the same update on all.
-
-Gradient and update are compiled apart, and the all-reduce lies between them. So whatever path
-the compiler takes on one rank, trials and replays included, it never communicates.
-"""
+"""A data-parallel step of SVI: each rank's gradient, one all-reduce, and one update on all."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppl.compiler.function import CompiledFunction
-from ppl.compiler.reach import Snapshot
 from ppl.infer import agreement
-from ppl.infer.compiled_step import NotFinite, program_state, require_finite
-from ppl.infer.flat_gradient import Totals
-from ppl.infer.step_diagnosis import is_finite
+from ppl.infer.compiled_step import NotFinite
+from ppl.infer.flat_gradient import SumOverflow, Totals
+from ppl.infer.parallel_parts import Gradient, Unplanned, Update
 from ppl.infer.stepper import Args, Evaluation, Gradients, Kwargs, Stepper
 from ppl.infer.team import Team
 from ppl.optim.interrupts import DeferInterrupt
@@ -26,85 +21,15 @@ _SEED_SPACING = 0x9E3779B9  # Odd, so that no two ranks share one of torch's 2**
 _NEW_PARAMETERS = "new parameters"
 
 
-class _Unplanned(Exception):
-    """Leaves an evaluation that has a parameter on which the ranks have yet to agree."""
-
-    def __init__(self, evaluation: Evaluation) -> None:
-        super().__init__("a new parameter appeared")
-        self.evaluation = evaluation
-
-
-class _Gradient(CompiledFunction):
-    """Posts this rank's loss and gradient."""
-
-    def __init__(self, svi: Stepper, team: Team) -> None:
-        super().__init__()
-        self._svi, self._team = svi, team
-
-    def context(self) -> list[object]:
-        return [*program_state(self._svi), self._team.flat]
-
-    def function(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self._post(self._svi._gradients(args, kwargs, recorded=True))
-
-    def eager(self, args: Args, kwargs: Kwargs) -> Tensor:
-        return self._post(self._svi._evaluate(args, kwargs))
-
-    def start(self, args: Args, kwargs: Kwargs) -> Tensor:
-        return self._post(self._svi._evaluate(args, kwargs, survey=True))
-
-    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
-        return True
-
-    def _post(self, evaluation: Evaluation) -> Tensor:
-        flat = self._team.flat
-        if self._svi._feeds_other_optimizer:
-            raise ValueError(
-                "An optimizer outside SVI trains a tensor of this loss, and distributed=True "
-                "would not average its gradient. Declare it with ppl.param or ppl.module."
-            )
-        if flat is None or not flat.covers(evaluation):
-            raise _Unplanned(evaluation)
-        require_finite(evaluation)
-        flat.post(evaluation)
-        return evaluation.loss.detach()
-
-
-class _Update(CompiledFunction):
-    """Applies the averaged gradient, with an optimizer of ppl's own."""
-
-    def __init__(self, svi: Stepper, team: Team) -> None:
-        super().__init__()
-        self._svi, self._team = svi, team
-
-    def context(self) -> list[object]:
-        return [self._svi.optim, self._team.flat]
-
-    def function(self, /, *used: Any, **_: Any) -> Tensor:
-        flat = self._team.agreed
-        self._svi.optim.update(*flat.averages(*used))
-        return flat.posted.new_zeros(())  # One tensor is the cheapest result to hand back.
-
-    def start(self, args: Args, kwargs: Kwargs) -> None:
-        flat = self._team.agreed
-        self._svi.optim.prepare(flat.averages(*args)[0])
-
-    def finish(self, started: None, args: Args, kwargs: Kwargs) -> Tensor:
-        return self.function(*args)
-
-    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
-        return True
-
-
 class ParallelStep:
     """What ``SVI(..., distributed=True)`` steps with."""
 
     def __init__(self, svi: Stepper) -> None:
         self._svi: Stepper = weakref.proxy(svi)
         self.team = Team()
-        self.gradient = _Gradient(self._svi, self.team)
-        self._update = _Update(self._svi, self.team)
-        self._key = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.gradient = Gradient(self._svi, self.team)
+        self._update = Update(self._svi, self.team)
+        self._keys: list[int] = []  # Drawn ahead, the next one last.
         self._steps = 0
 
     def step(self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool) -> list[float]:
@@ -112,7 +37,8 @@ class ParallelStep:
 
         A rank without a batch passes None for ``args``. If all do, there is no step and no loss.
         """
-        svi, team, key = self._svi, self.team, int(self._key.random_())
+        svi, team = self._svi, self.team
+        key = self._keys.pop() if self._keys else _draw_keys(1)[0]
         is_checked = self._steps % _STEPS_BETWEEN_CHECKSUMS == 1
         while True:
             detail, found = self._contribute(args, kwargs, key, compiled, strict)
@@ -122,19 +48,41 @@ class ParallelStep:
                 if _NEW_PARAMETERS not in details:
                     if totals is None or not totals.loss:
                         return []
-                    fault = self._fault(details)
-                    if not fault:
-                        self._apply(totals, compiled, args, kwargs)
+                    faults = [f"On rank {r}: {x}" for r, x in enumerate(details) if x is not None]
+                    fault = faults[0] if faults else self._apply(totals, compiled, args, kwargs)
                     svi._count(1)
                     self._steps += 1
                     if totals.drifted:
                         agreement.reconcile(team)
                     break
             # The gradients were taken at each rank's own initial values, so the step starts again.
+            self._repeat(False)
             agreement.settle(svi, team, found, args or (), kwargs)
         if fault:
             svi._warn_of_skip(fault)
         return totals.loss
+
+    @contextmanager
+    def repeating(self, count: int) -> Iterator[None]:
+        """Speeds up ``count`` steps that have the same arguments."""
+        if not self._svi.optim.recordable:  # The user's own code may run between the gradients.
+            yield
+            return
+        state = torch.get_rng_state()
+        try:
+            self._keys = _draw_keys(count)[::-1]
+            self._repeat(True)
+            yield
+        finally:
+            with DeferInterrupt():
+                self._repeat(False)
+                torch.set_rng_state(state)
+                _draw_keys(count - len(self._keys))
+                self._keys = []
+
+    def _repeat(self, is_repeating: bool) -> None:
+        self.gradient.repeat(is_repeating)
+        self._update.repeat(is_repeating)
 
     def as_losses(self, steps: list[list[float]]) -> Tensor:
         """A tensor of what :meth:`step` returned."""
@@ -162,10 +110,11 @@ class ParallelStep:
             if flat is not None:
                 flat.posted.zero_()
             return None, None
-        state, seed = generator.get_state(), (key + self.team.rank * _SEED_SPACING) % 2**32
+        seed = (key + self.team.rank * _SEED_SPACING) % 2**32
+        state = None if self._keys else generator.get_state()  # Or ``repeating`` restores it.
         try:
             # Seeding every device is slow.
-            (generator.manual_seed if flat and flat.is_cpu else torch.manual_seed)(seed)
+            (generator.manual_seed if flat and flat.is_on_cpu else torch.manual_seed)(seed)
             if flat is None:
                 with svi._fit().preserved():
                     self.gradient.eager(args, kwargs)
@@ -174,7 +123,7 @@ class ParallelStep:
             else:
                 self.gradient.eager(args, kwargs)
             return None, None
-        except _Unplanned as stop:
+        except Unplanned as stop:
             return _NEW_PARAMETERS, stop.evaluation
         except NotFinite as stop:
             assert flat is not None
@@ -183,30 +132,32 @@ class ParallelStep:
                 self.gradient.refuse(str(stop))
             return svi._explain_skip(stop.evaluation, args, kwargs), None
         finally:
-            generator.set_state(state)
+            if state is not None:
+                generator.set_state(state)
 
-    def _fault(self, details: list[str | None]) -> str:
-        """Why the summed gradient cannot be used, or an empty string."""
-        for rank, detail in enumerate(details):
-            if detail is not None:
-                return f"On rank {rank}: {detail}"
-        flat = self.team.agreed
-        return "" if is_finite(flat.posted) else "The sum over ranks overflows."
-
-    def _apply(self, totals: Totals, compiled: bool, args: Args | None, kwargs: Kwargs) -> None:
-        flat = self.team.agreed
-        # Native and eager updates round differently, so this choice must not depend on the rank.
-        if compiled and self._svi.optim.recordable:
-            self._update((totals.used,), {}, False)
-        else:
-            again = partial(self._again, args, kwargs, compiled)
-            self._svi._update(*flat.averages(totals.used), again)
+    def _apply(self, totals: Totals, compiled: bool, args: Args | None, kwargs: Kwargs) -> str:
+        """Updates the parameters, or says why not."""
+        try:
+            # Native and eager updates round differently, so this must not depend on the rank.
+            if compiled and self._svi.optim.recordable and self.team.agreed.is_on_cpu:
+                self._update.apply(totals.used)
+            else:
+                self.team.agreed.require_finite()
+                again = partial(self._again, args, kwargs, compiled)
+                self._svi._update(*self.team.agreed.averages(totals.used), again)
+        except SumOverflow:
+            return "The sum over ranks overflows."
+        return ""
 
     def _again(self, args: Args | None, kwargs: Kwargs, compiled: bool) -> Gradients:
         """Another average within one step, for an optimizer like LBFGS."""
-        detail, _ = self._contribute(args, kwargs, int(self._key.random_()), compiled, False)
+        detail, _ = self._contribute(args, kwargs, _draw_keys(1)[0], compiled, False)
         totals, details = self.team.step(detail, 0)
         if _NEW_PARAMETERS in details:
             raise ValueError("A new parameter appeared in mid-step. Declare it at every call.")
         assert totals is not None
         return self.as_losses([totals.loss])[0], *self.team.agreed.averages(totals.used)
+
+
+def _draw_keys(count: int) -> list[int]:
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()

@@ -53,7 +53,8 @@ def inspect_shards(
     known = set(store)
     with fit.preserved(), torch.enable_grad():
         set_rng_seed(0)
-        guide, own = {}, _Summary({}, {})
+        guide: dict[str, Message] = {}
+        own = _Summary({}, {})
         # A custom loss may call them in its own way; a real fault has been raised already.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             guide, own = _run(fit, args, kwargs)

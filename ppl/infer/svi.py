@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from itertools import chain, repeat
 from typing import Any, Literal
 
 import torch
@@ -253,7 +254,8 @@ class SVI(Stepper):
         """The losses of at least one step, and at most ``limit``."""
         how = not run.reason, run.is_strict
         if self._is_distributed:
-            steps = [self._parallel_step(args, kwargs, *how) for _ in range(limit)]
+            with self._parallel.repeating(limit):
+                steps = [self._parallel_step(args, kwargs, *how) for _ in range(limit)]
             return self._parallel.as_losses(steps)
         losses = None if run.reason else self._native_steps(limit, args, kwargs)
         if losses is not None and len(losses) == limit:
@@ -269,7 +271,9 @@ class SVI(Stepper):
                 run.add(self._step(*call, *how)[None])
             return
         # A rank that runs out of batches goes on to apply the others' gradients.
-        while loss := self._parallel_step(*next(calls, (None, {})), *how):
+        for given, named in chain(calls, repeat((None, kwargs))):
+            if not (loss := self._parallel_step(given, named, *how)):
+                return
             run.add(self._parallel.as_losses([loss]))
 
     def _parallel_step(

@@ -219,6 +219,21 @@ def test_killed_rank_and_a_restart_lose_nothing_since_the_last_checkpoint(launch
     assert same(launch(case_checkpoints, 50, size=1))[:2] == (45, 50)
 
 
+def case_splitting(rank):
+    found = []
+    for counts in ([9], [1, 5, 3], [2, None, None, 5]):
+        ppl.set_rng_seed(0)
+        svi = make(elbo=JitTrace_ELBO())
+        for count in counts:
+            run(svi, count, shard(rank)) if count else svi.step(shard(rank))
+        found.append((parameters(), torch.rand(()).item()))
+    return same(found)
+
+
+def test_result_and_global_stream_do_not_depend_on_how_steps_are_split(launch):
+    same(launch(case_splitting))
+
+
 def case_silent_rank(rank, by_gloo):
     if by_gloo:
         all_reduce._MAX_NEIGHBOURS = 0
@@ -260,7 +275,17 @@ def case_non_finite(rank):
             svi.step(torch.tensor(1.0))
         assert (svi.step_count, adam.get_state()["gain"]["state"][0]["step"]) == (4, 2)
         assert svi.compile_report.compiled == elbo.jit
-    return parameters()
+        found = parameters()
+
+        svi = make(
+            lambda x: ppl.factor("f", ppl.param("w", torch.tensor(0.0)) * x), no_guide, None, elbo
+        )
+        for _ in range(2):
+            with pytest.warns(RuntimeWarning, match="overflows"):
+                svi.step(torch.tensor(3e38))
+            svi.step(torch.tensor(1.0))
+        assert parameters() == {"w": pytest.approx(0.1)}
+    return found
 
 
 def test_non_finite_step_on_one_rank_is_rejected_on_all(launch):

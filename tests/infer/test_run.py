@@ -415,6 +415,36 @@ def test_interrupt_stops_at_a_whole_step(calls_torch):
     assert sgd.get_state()["steps"]["state"][0]["step"] == svi.step_count
 
 
+def test_interrupt_that_follows_a_jit_step_leaves_it_counted(monkeypatch):
+    svi = SVI(level_model, no_guide, optim.Adam(), JitTrace_ELBO())
+    svi.step()
+    program = svi._compiled._latest.program
+    native = program.run
+    for commits in (0, 1):
+        monkeypatch.setattr(
+            program,
+            "run",
+            lambda _, n=commits: (n and native(n), signal.raise_signal(signal.SIGINT)),
+        )
+        with pytest.raises(KeyboardInterrupt):
+            svi.step()
+        assert svi.optim.get_state()["level"]["state"][0]["step"] == svi.step_count == 1 + commits
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_network_that_is_forgotten_late_is_reported(compile):
+    net = nn.Linear(1, 1)
+
+    def model(uses_net):
+        level_model(net(DATA[:, None])[:, 0] if uses_net else DATA)
+
+    svi = SVI(model, no_guide, optim.Adam(), Trace_ELBO())
+    run(svi, 5, False, compile=compile)
+    with pytest.warns(UserWarning, match="Linear.weight") as warned:
+        run(svi, 20, True, compile=compile)
+    assert len(warned) == 1
+
+
 def test_programs_are_freed_with_their_svi_and_not_copied():
     svi = SVI(level_model, no_guide, optim.Adam(), Trace_ELBO())
     run(svi, 2)
@@ -437,8 +467,10 @@ def test_progress_bar_shows_steps_and_loss(capsys):
         ({"num_steps": 1e3}, "num_steps"),
         ({"num_steps": 1, "compile": "yes"}, "compile"),
         ({"num_steps": 1, "checkpoint_every": 5}, "checkpoint"),
+        ({"num_steps": 1, "checkpoint": "absent/fit"}, "directory"),
     ],
 )
 def test_bad_options(options, name):
-    with pytest.raises((TypeError, ValueError), match=name):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=name):
         SVI(level_model, no_guide, optim.Adam(), Trace_ELBO()).run(**options)
+    assert not parameters()
