@@ -1,6 +1,5 @@
 """Seeding, and small helpers that Pyro programs import from here."""
 
-import contextlib
 import math
 import os
 import random
@@ -27,15 +26,21 @@ __all__ = [
 ]
 
 _LIBRARY_PATHS = (
-    contextlib.__file__,
+    "<frozen ",
     *(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, np.__file__)),
 )
+_STANDARD_LIBRARY = os.path.dirname(random.__file__) + os.sep
+
+
+def _is_library_file(path: str) -> bool:
+    is_standard = path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path
+    return is_standard or path.startswith(_LIBRARY_PATHS)
 
 
 def user_stacklevel() -> int:
     """How many frames up the user's own code is, counting the caller as 1, like ``warnings``."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
+    while frame.f_back is not None and _is_library_file(frame.f_code.co_filename):
         level, frame = level + 1, frame.f_back
     return level
 

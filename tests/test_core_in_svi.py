@@ -1,5 +1,6 @@
 """The store, masks and handlers as SVI and the autoguides use them."""
 
+import copy
 import math
 
 import pandas as pd
@@ -96,3 +97,10 @@ def test_svi_trains_module_local_parameters():
     trained, untouched = Model(), Model()
     sgd(trained).step()
     assert (trained.level.item(), untouched.level.item()) == pytest.approx((0.2, 0))
+
+
+def test_a_copied_value_can_stand_in_for_its_parameter():
+    frozen = {"level": copy.deepcopy(ppl.param("level", torch.tensor(1.0))).requires_grad_(False)}
+    loss = sgd(poutine.substitute(lambda: readings(missing="skip"), frozen)).step()
+    assert loss == pytest.approx(-stats.norm.logpdf([0, 1]).sum())
+    assert ppl.param("level") == 1

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -77,3 +79,10 @@ def test_suspended_validation_stays_in_its_thread():
 def test_seed_may_be_any_integer(seed):
     ppl.set_rng_seed(seed)
     assert np.random.rand() == np.random.RandomState(3).rand()
+
+
+def test_warning_through_the_standard_library_points_at_the_user():
+    observe = functools.partial(ppl.sample, "y", dist.Normal(0.0, 1.0), obs=1.0)
+    with pytest.warns(RuntimeWarning) as caught, contextlib.ExitStack() as stack:
+        stack.callback(observe)
+    assert caught[0].filename == __file__

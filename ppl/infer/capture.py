@@ -24,9 +24,9 @@ class Capture(Messenger):
         if msg["type"] == "sample":
             self.sites.append(msg)
         elif msg["type"] == "param":
-            value = msg["value"]
+            find = getattr(msg["value"], "unconstrained", None)
             # A value that a handler substituted has no leaf behind it, and is not trained.
-            leaf = value.unconstrained() if hasattr(value, "unconstrained") else None
+            leaf = find() if callable(find) else None
             if leaf is not None and leaf.requires_grad and leaf not in self.names:
                 self.names[leaf] = msg["name"]
                 if self.clear_grads:

@@ -18,6 +18,7 @@ from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message, get_plates
+from ppl.util import user_stacklevel
 
 __all__ = ["infer_discrete"]
 
@@ -65,7 +66,7 @@ def infer_discrete(
             warnings.warn(
                 "infer_discrete found no site to enumerate. Mark sites with config_enumerate or "
                 "infer={'enumerate': 'parallel'}, or pass strict_enumeration_warning=False.",
-                stacklevel=2,
+                stacklevel=user_stacklevel(),
             )
         with program.minibatches, _SetValues(_posterior_values(graph, temperature == 0)):
             return model(*args, **kwargs)

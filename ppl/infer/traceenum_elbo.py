@@ -187,7 +187,7 @@ def _surrogate(
     blame = score.new_zeros(())
     with torch.no_grad():
         for cost in costs:
-            if causes <= net.ancestors(cost.variables):
+            if net.descends_from(cost.variables, causes):
                 table, joint, _ = sum_plates(net.weighted(cost, variables), cost.plates - plates)
                 rest = [dim for dim, variable in enumerate(joint) if variable not in variables]
                 blame = blame + (table.sum(rest) if rest else table)

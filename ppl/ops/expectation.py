@@ -1,6 +1,8 @@
 """Marginals and expectations under a directed graph of discrete variables."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property, reduce
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -24,13 +26,18 @@ class BayesNet:
             for variable in factor.variables
         }
 
-    def ancestors(self, variables: Iterable[Variable]) -> set[Variable]:
-        """Returns ``variables`` and all that they depend on."""
-        found, queue = set(), list(variables)
-        while queue:
-            if (variable := queue.pop()) not in found:
-                found.add(variable)
-                queue += self._conditionals[variable].variables
+    def descends_from(self, variables: Iterable[Variable], causes: Iterable[Variable]) -> bool:
+        """Whether each of ``causes`` is one of ``variables``, or an ancestor of one."""
+        lineage = reduce(or_, (self._lineages[variable] for variable in variables), 0)
+        return all(lineage >> cause.order & 1 for cause in causes)
+
+    @cached_property
+    def _lineages(self) -> dict[Variable, int]:
+        """Each variable with its ancestors, as a bit for each one's ``order``."""
+        found: dict[Variable, int] = {}
+        for variable, conditional in sorted(self._conditionals.items()):
+            parents = (found[other] for other in conditional.variables if other != variable)
+            found[variable] = reduce(or_, parents, 1 << variable.order)
         return found
 
     def marginal(self, variables: Iterable[Variable]) -> Factor:

@@ -18,10 +18,10 @@ class Entry(NamedTuple):
     constraint: Constraint
     owner: weakref.ref[nn.Module] | None = None  # The module that holds the same leaf.
 
-    def to(self, device: torch.device | str) -> "Entry":
-        """The entry on ``device``, with a new leaf if it has to move."""
-        leaf = self.leaf.detach().to(device)
-        if leaf.device == self.leaf.device:
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Entry":
+        """The entry on ``device``, with a new leaf if it has to move or to change its dtype."""
+        leaf = self.leaf.detach().to(device, dtype)
+        if (leaf.device, leaf.dtype) == (self.leaf.device, self.leaf.dtype):
             return self
         constraint = decode_constraint(encode_constraint(self.constraint, device))
         return Entry(leaf.requires_grad_(), constraint)

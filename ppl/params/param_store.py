@@ -54,6 +54,12 @@ class ParamStoreDict(ModuleRegistry):
         current = _CURRENT.get()  # A store fetched before a scope began shows that scope.
         return current._own if self in current._stands_in_for else self._own
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParamStoreDict, (), self.get_state()  # A copy belongs to no module.
+
+    def __setstate__(self, state: State) -> None:
+        self.set_state(state)
+
     def __len__(self) -> int:
         return len(self._contents.entries)
 
@@ -167,7 +173,8 @@ class ParamStoreDict(ModuleRegistry):
             return self[name]
         if name in contents.unplaced:
             start = lazy.evaluate(initial) if callable(initial) else initial
-            entry = entry.to(start.device) if isinstance(start, Tensor) else entry
+            if isinstance(start, Tensor):
+                entry = entry.to(start.device, start.dtype if start.is_floating_point() else None)
             contents.put(name, entry)
         value = constrain(entry.leaf, entry.constraint)
         if initial is not value:  # A module's own parameter; a lazy module's has no shape yet.
@@ -217,7 +224,7 @@ class ParamStoreDict(ModuleRegistry):
         """Reads a checkpoint file into :meth:`set_state`.
 
         Live parameters stay on their device; new ones go to ``map_location`` or, without it, to
-        the device of the initial value that next declares them.
+        the device and dtype of the initial value that next declares them.
         """
         tensors, metadata = checkpoint.read_checkpoint(filename)
         if "store" not in metadata:

@@ -40,8 +40,13 @@ def as_observation(name: str, data: Any, fn: object) -> Any:
         if type(fn).__module__.startswith(("torch.", "ppl.")):
             raise _not_numeric(name, data)
         return data  # A user's own distribution may be over objects of any kind.
-    tensor, like = as_tensor(name, data), parameter_of(fn)
-    if _kind(fn) in ("category", "other") and not tensor.is_floating_point():
+    tensor, like, kind = as_tensor(name, data), parameter_of(fn), _kind(fn)
+    if kind in ("count", "float") and _spells_numbers(_labels_of(data)):
+        raise TypeError(
+            f"The data for {name!r} are labels that spell numbers, and would be scored by their "
+            "position among the categories. Use pandas.to_numeric, or pass .cat.codes."
+        )
+    if kind in ("category", "other") and not tensor.is_floating_point():
         return tensor.to(like.device, torch.long)
     return tensor.to(like.device, like.dtype)
 
@@ -66,11 +71,22 @@ def as_tensor(name: str, data: Any) -> Tensor:
 def _as_array(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.filled(data.astype(float), np.nan)
-    categorical = getattr(data, "array", data)  # A pandas Series or Index wraps its Categorical.
-    if hasattr(type(categorical), "codes") and categorical.categories.dtype.kind not in "biuf":
-        codes = np.asarray(categorical.codes)  # Labels have no value but their position.
+    if (labels := _labels_of(data)) is not None:
+        codes = np.asarray(labels.codes)  # Labels have no value but their position.
         return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
     return np.asarray(data)
+
+
+def _labels_of(data: Any) -> Any:
+    """The pandas ``Categorical`` in ``data``, if it has one whose categories are not numbers."""
+    inner = getattr(data, "array", data)  # A Series or an Index wraps it.
+    is_labels = hasattr(type(inner), "codes") and inner.categories.dtype.kind not in "biuf"
+    return inner if is_labels else None
+
+
+def _spells_numbers(labels: Any) -> bool:
+    categories = () if labels is None else labels.categories
+    return any(re.fullmatch(r"\s*[-+]?\d*[.,]?\d+\s*", str(label)) for label in categories)
 
 
 def _as_number(item: Any) -> float:
@@ -94,7 +110,7 @@ def _innermost(fn: Any) -> Any:
 
 
 def _kind(fn: Distribution) -> str:
-    """What the values of ``fn`` are: "category", "count", "float" or "other"."""
+    """What the values of ``fn`` are: "category", "count", "boolean", "float" or "other"."""
     base = _innermost(fn)
     try:
         support: Any = fn.support
@@ -102,7 +118,9 @@ def _kind(fn: Distribution) -> str:
             support = support.base_constraint
         if support is None or isinstance(base, dist.Delta):
             return "other"
-        if support is constraints.boolean or not support.is_discrete:
+        if support is constraints.boolean:
+            return "boolean"
+        if not support.is_discrete:
             return "float"
     except NotImplementedError:
         return "other"

@@ -18,6 +18,11 @@ class ReplayMessenger(Messenger):
     ) -> None:
         if trace is None and params is None:
             raise ValueError("replay needs trace= or params=.")
+        if isinstance(trace, Mapping):
+            raise TypeError(
+                "replay takes a Trace, but got a dict. To fix sites at given values, use "
+                "poutine.condition; for parameters, pass params=."
+            )
         self.trace = trace
         self.params = params
 

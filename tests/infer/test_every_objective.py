@@ -325,3 +325,20 @@ def test_imputed_entries_are_scored_at_the_guides_values(name, estimator, partic
         -stats.norm.logpdf([0, 1, 2, gap, gap], level).sum(),
     ]
     assert losses == pytest.approx(expected, abs=1e-4)
+
+
+@over_all_ways(["rebound"])
+def test_step_scores_the_batch_that_the_model_reads_now(name, estimator, particles, mode):
+    current = {}
+
+    def model():
+        level, batch = ppl.param("level", torch.tensor(0.0)), current["batch"]
+        with ppl.plate("rows", 100, subsample_size=len(batch)):
+            ppl.sample("y", normal(level), obs=batch)
+
+    svi, level = make_svi(model, lambda: None, estimator, particles, mode), 0.0
+    for value, size in [(1.0, 4), (1.0, 4), (1.0, 4), (5.0, 4), (2.0, 2), (3.0, 4)]:
+        current["batch"] = torch.full((size,), value)
+        expected = -100 * stats.norm.logpdf(value, level)
+        assert take_steps(svi, mode, 1) == pytest.approx([expected], rel=1e-5)
+        level += RATE * 100 * (value - level)

@@ -1,6 +1,7 @@
 import copy
 import io
 import math
+import pickle
 import threading
 
 import numpy as np
@@ -198,3 +199,13 @@ def test_a_scope_stays_in_its_thread():
         worker.start()
         worker.join()
     assert seen == ["shared"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_store_is_a_store_of_its_own(clone):
+    net = ppl.module("net", torch.nn.Linear(1, 1, bias=False))
+    weight, best = net.weight.item(), clone(ppl.get_param_store())
+    torch.nn.init.zeros_(net.weight)
+    assert [(name, leaf.item()) for name, leaf in best.named_parameters()] == [
+        ("net$$$weight", weight)
+    ]

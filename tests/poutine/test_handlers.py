@@ -221,3 +221,8 @@ def test_weights_may_be_padded_under_a_mask():
 
     total = poutine.trace(model).get_trace().log_prob_sum()
     assert total == pytest.approx(2 * stats.norm.logpdf(1))
+
+
+def test_replay_of_a_dict_points_to_condition():
+    with pytest.raises(TypeError, match=r"poutine\.condition"):
+        poutine.replay(priced, {"slope": ONE})

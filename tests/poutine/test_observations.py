@@ -178,3 +178,9 @@ def test_bad_masks_are_named():
 def test_importing_ppl_loads_nothing_heavy():
     code = "import sys, ppl; print({'pandas', 'sympy', 'torch._dynamo'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("fn", [dist.Normal(0.0, 1.0), dist.Poisson(1.0)])
+def test_numbers_read_as_labels_are_not_scored_by_position(fn):
+    with pytest.raises(TypeError, match="'reading' are labels"):
+        log_density(fn, pd.Series(["1", "10", "2"], dtype="category"))
