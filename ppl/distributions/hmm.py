@@ -286,7 +286,8 @@ class GaussianHMM(_HiddenMarkovModel):
     def _part(self, initial: td.Distribution, steps: slice, duration: int) -> "GaussianHMM":
         def cut(tensor: Tensor, event_dim: int) -> Tensor:
             varies = tensor.dim() > event_dim and tensor.shape[-event_dim - 1] > 1
-            return tensor[(..., steps, *[slice(None)] * event_dim)] if varies else tensor
+            dim = -event_dim - 1
+            return tensor.movedim(dim, 0)[steps].movedim(0, dim) if varies else tensor
 
         transition, observation = (
             MultivariateNormal(cut(fn.loc, 1), scale_tril=cut(fn.scale_tril, 2))

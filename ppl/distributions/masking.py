@@ -35,7 +35,7 @@ def masked_log_prob(fn: Scorer, value: Tensor, mask: Mask, *args: Any, **kwargs:
         return fn.log_prob(value, *args, **kwargs)
     if mask is False:
         return _zero_log_prob(fn, value)
-    fn = _without_padding(fn, mask, value)
+    fn = without_padding(fn, mask, value)
     return torch.where(mask, fn.log_prob(fill_masked(fn, value, mask), *args, **kwargs), 0.0)
 
 
@@ -50,7 +50,7 @@ def masked_score_parts(
     if mask is None or mask is True:
         return _score_parts(fn, value, *args, **kwargs)
     if mask is not False:
-        fn = _without_padding(fn, mask, value)
+        fn = without_padding(fn, mask, value)
     if getattr(fn, "has_rsample", False):
         if mask is False:
             return split_log_prob(_zero_log_prob(fn, value), has_rsample=True)
@@ -172,11 +172,11 @@ def check_mask_fits(mask: Tensor, value: Tensor, event_dim: int) -> None:
         ) from None
 
 
-def _without_padding(fn: Scorer, mask: Tensor, value: Tensor) -> Scorer:
+def without_padding(fn: Scorer, mask: Tensor, value: Tensor) -> Scorer:
     """Keeps the padding in unchecked parameters from the gradients of the other parameters."""
     if isinstance(fn, Independent) or getattr(fn, "_keeps_base_rows", False):
         count = getattr(fn, "reinterpreted_batch_ndims", 0)
-        base = _without_padding(fn.base_dist, pad_rightmost(mask, count), value)
+        base = without_padding(fn.base_dist, pad_rightmost(mask, count), value)
         if base is not fn.base_dist:
             fn = copy.copy(fn)
             fn.base_dist = base

@@ -10,6 +10,7 @@ import ppl
 import ppl.distributions as dist
 from ppl import poutine
 from ppl.infer import SVI, Predictive, Trace_ELBO
+from ppl.infer.autoguide import AutoNormal
 
 KEEP = torch.tensor([True, False, True])
 DATA = torch.tensor([1.0, math.nan, 2.0])
@@ -80,6 +81,17 @@ def test_padding_is_an_error_where_no_mask_applies():
 def test_nan_covariate_is_refused_with_its_remedy():
     with pytest.raises(ValueError, match="NaN covariate must be filled"):
         fit(lambda p, known: dist.Normal(p * known, 1.0), DATA, False)
+
+
+def test_autoguide_of_a_latent_with_a_padded_scale():
+    def model():
+        with ppl.plate("rows", 3), poutine.mask(mask=KEEP):
+            ppl.sample("z", dist.Normal(0.0, DATA))
+
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, ppl.optim.Adam(lr=0.02), Trace_ELBO(path_derivative=True))
+    svi.run(1000, compile=True, progress_bar=False)
+    assert guide.scales.z.tolist() == pytest.approx([1, 0.1, 2], abs=0.05)
 
 
 def test_prediction_leaves_padding_as_it_is():

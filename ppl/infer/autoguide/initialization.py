@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppl.distributions.masking import without_padding
+from ppl.distributions.shapes import broadcast_shape
 from ppl.infer.autoguide.supports import bijection, core_of
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -20,8 +22,11 @@ InitFn = Callable[..., Any]
 
 
 def _prior_draws(site: Message, shape: tuple[int, ...] = ()) -> Tensor | None:
+    fn, mask = site["fn"], site.get("mask")
+    if isinstance(mask, Tensor) and broadcast_shape(mask.shape, fn.batch_shape) == fn.batch_shape:
+        fn = without_padding(fn, mask, mask)
     try:
-        return site["fn"].sample(torch.Size(shape)).detach()
+        return fn.sample(torch.Size(shape)).detach()
     except NotImplementedError:  # An improper prior.
         return None
 

@@ -1,5 +1,7 @@
 """Moves a transformed distribution's site to its base distribution."""
 
+from typing import TypeGuard
+
 import torch.distributions as td
 
 from ppl.infer.reparam.reparam import (
@@ -13,7 +15,7 @@ from ppl.infer.reparam.reparam import (
 )
 
 
-def is_transformed(fn: object) -> bool:
+def is_transformed(fn: object) -> TypeGuard[td.TransformedDistribution]:
     """Whether draws of ``fn`` are its base's, transformed. A straight-through one rounds them."""
     return isinstance(fn, td.TransformedDistribution) and not hasattr(fn, "_remembers")
 
