@@ -3,13 +3,14 @@
 import pytest
 import torch
 import zuko
+from scipy import stats
 from torch import nn
 
 import ppl
 import ppl.distributions as dist
 from ppl import poutine
 from ppl.distributions.flows import FlowDistribution, import_zuko
-from ppl.infer import SVI, Trace_ELBO, TraceEnum_ELBO, autoguide, reparam
+from ppl.infer import SVI, Predictive, Trace_ELBO, TraceEnum_ELBO, autoguide, reparam
 from ppl.nn import PyroModule, PyroModuleList, PyroParam, PyroSample
 
 import_zuko()
@@ -23,16 +24,15 @@ def check(model, guide, elbo=None, eager_steps=30):
     losses = result.losses
     error = losses.std().item() * (1.1 / eager_steps) ** 0.5
     assert losses.mean().item() == pytest.approx(eager.mean().item(), abs=5 * error + 1e-3)
-    print("TORCH", result.torch_operators)
     return result.torch_operators
 
 
 def tril(a):
-    return torch.eye(3) * a + torch.ones(3, 3).tril(-1) / 4
+    return a.expand(3).diag() + a.new_ones(3, 3).tril(-1) / 4
 
 
 def vector(a):
-    return a * torch.tensor([1.0, 2.0, 3.0])
+    return a * a.new_tensor([1.0, 2.0, 3.0])
 
 
 def noise(a):
@@ -56,7 +56,7 @@ FAMILIES = {
     "DiscreteHMM": lambda a: dist.DiscreteHMM(
         vector(a), tril(a), dist.Normal(vector(a), 1.0), duration=3
     ),
-    "Empirical": lambda a: dist.Empirical(vector(1.0), vector(a)),
+    "Empirical": lambda a: dist.Empirical(vector(torch.ones_like(a)), vector(a)),
     "Exponential": dist.Exponential,
     "FisherSnedecor": lambda a: dist.FisherSnedecor(5 * a, 7 * a),
     "FoldedDistribution": lambda a: dist.FoldedDistribution(dist.Normal(a, a)),
@@ -82,7 +82,7 @@ FAMILIES = {
         vector(a), tril(a)[:, :2], vector(a)
     ),
     "MaskedMixture": lambda a: dist.MaskedMixture(
-        vector(1.0) > 1, dist.Normal(a, a), dist.Gamma(a, a)
+        vector(a) > a, dist.Normal(a, a), dist.Gamma(a, a)
     ).to_event(1),
     "MixtureSameFamily": lambda a: dist.MixtureSameFamily(
         dist.Categorical(logits=vector(a)), dist.Normal(vector(a), a)
@@ -141,6 +141,40 @@ def test_distribution_as_guide_prior_and_likelihood(name):
     check(model, guide)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_distribution_follows_its_parameters_dtype_and_device(name):
+    number, keep = torch.tensor(1.3, dtype=torch.float64), torch.tensor([True, False])
+    with torch.device("meta"):
+        fn = FAMILIES[name](number).expand([2])
+        draw = fn()
+        scores = [fn.mask(mask).log_prob(draw) for mask in (True, keep, False)]
+    assert draw.is_cpu and draw.dtype in (torch.float64, torch.int64)
+    assert all(score.is_cpu and score.dtype == torch.float64 for score in scores)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_parallel_prediction_runs_at_once_and_keeps_draws_apart(name):
+    runs = []
+
+    def model():
+        runs.append(None)
+        ppl.sample("x", FAMILIES[name](ppl.sample("p", dist.LogNormal(0.0, 1.0))))
+
+    numbers = torch.tensor([0.7, 2.0]).repeat(1000)
+    draws = Predictive(model, {"p": numbers}, parallel=True)()["x"]
+    assert len(runs) == 2
+    for start, number in enumerate(numbers[:2]):
+        law = FAMILIES[name](number)
+        for summary in law.log_prob, lambda x: x.reshape(len(x), -1)[:, -1]:
+            ours, direct = (summary(x.clone()).double() for x in (draws[start::2], law([1000])))
+            assert (
+                stats.ks_2samp(
+                    ours.round(decimals=3), direct.round(decimals=3), method="asymp"
+                ).pvalue
+                > 1e-4
+            )
+
+
 SCORES = torch.tensor([1.0, -0.5, 2.0, 0.3])
 
 
@@ -188,6 +222,25 @@ GUIDES = {
 @pytest.mark.parametrize("name", GUIDES)
 def test_guide(name, model):
     check(model, GUIDES[name](model))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in GUIDES if "IAF" not in name and "Flow" not in name]
+)
+def test_guide_follows_the_models_dtype_and_device(name):
+    one, elbo = torch.ones((), dtype=torch.float64), Trace_ELBO()
+
+    def model():
+        top = ppl.sample("top", dist.LogNormal(0.0, one))
+        ppl.sample("factor", dist.LKJCholesky(3, one))
+        with ppl.plate("groups", 3, device="cpu"):
+            ppl.sample("level", dist.Uniform(0.0, top))
+
+    with torch.device("meta"):
+        guide = GUIDES[name](model)
+        results = [elbo.differentiable_loss(model, guide), *guide.median().values()]
+        results += Predictive(model, guide=guide, num_samples=2, parallel=True)().values()
+    assert all(each.is_cpu and each.dtype == torch.float64 for each in results)
 
 
 def test_discrete_and_callable_parts():

@@ -3,6 +3,7 @@
 Each program takes the package as ``pyro``, which is all that a change of import changes.
 """
 
+import importlib
 import zlib
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import ppl
+
+importlib.import_module("pyro.infer.reparam")  # Pyro does not import it by itself.
 
 PROGRAMS = {}
 
@@ -287,7 +290,7 @@ def importance_weighted_schools(pyro, dist):
 def transported_schools(pyro, dist):
     model, data = schools_model(pyro, dist)
     start = pyro.infer.autoguide.init_to_feasible
-    flow = pyro.infer.autoguide.AutoDiagonalNormal(model, start, init_scale=0.7)
+    flow = pyro.infer.autoguide.AutoMultivariateNormal(model, start, init_scale=0.7)
     flow(*data)
     model = pyro.infer.reparam.NeuTraReparam(flow.requires_grad_(False)).reparam(model)
     return parts(model, pyro.infer.autoguide.AutoNormal(model), pyro.infer.Trace_ELBO(1, 1), *data)

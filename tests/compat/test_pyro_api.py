@@ -25,6 +25,7 @@ def backend():
         yield
 
 
+@pytest.mark.filterwarnings("ignore::ppl.infer.mcmc.checks.ConvergenceWarning")  # Five draws.
 @pytest.mark.parametrize("name", MODELS)
 def test_mcmc_draws_every_latent_of_a_shipped_model(backend, name):
     case = MODELS[name]()
