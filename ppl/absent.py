@@ -66,7 +66,7 @@ ABSENT = {
     "CSIS ReweightedWakeSleep TraceTailAdaptive_ELBO": "`RenyiELBO`",
     "TraceTMC_ELBO": '`TraceEnum_ELBO`, with `"num_samples"` in a site\'s `infer`',
     "EnergyDistance Trace_MMD": "a function as the `loss` of `SVI`",
-    "SVGD IMQSteinKernel RBFSteinKernel RandomWalkKernel": "`NUTS`, or `AutoIAFNormal`",
+    "SVGD IMQSteinKernel RBFSteinKernel": "`NUTS`, or `AutoIAFNormal`",
     "StreamingMCMC": "`MCMC`",
     "ArrowheadMassMatrix BlockMassMatrix": "the `full_mass` option of `NUTS`",
     "TracePredictive": "`Predictive`",
