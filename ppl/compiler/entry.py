@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from ppl.compiler.native.engine import MachineCode
 from ppl.compiler.reach import Snapshot
 from ppl.compiler.trial import record_twice
 from ppl.compiler.variant import Variant
+
+_NO_ARGUMENTS = Arguments((), {}, {})
 
 
 @cache
@@ -56,9 +59,6 @@ class Recording:
             raise CompileError("it changes a tensor that outlives the call")
 
 
-_NO_ARGUMENTS = Arguments((), {}, {})
-
-
 class Entry:
     """A recording as a program with memory of its own, for one thread at a time.
 
@@ -87,7 +87,8 @@ class Entry:
         if not program.run(1):  # This also does the work that is done once.
             raise CompileError("its compiled checks fail where the eager ones passed")
         self.torch_operators = tuple(program.torch_operators)
-        words = [ctypes.cast(driver().advance, ctypes.c_void_p).value, program._plan_address]  # type: ignore[arg-type]
+        advance: Any = driver().advance
+        words = [ctypes.cast(advance, ctypes.c_void_p).value or 0, program._plan_address]
         for tensor in (self._feed, self._output):
             words += tensor.data_ptr(), tensor.nbytes
         self._words = (ctypes.c_int64 * len(words))(*words)

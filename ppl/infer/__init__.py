@@ -7,7 +7,7 @@ from ppl.infer.discrete import infer_discrete
 from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
 from ppl.infer.importance import Importance
-from ppl.infer.mcmc import HMC, MCMC, NUTS
+from ppl.infer.mcmc import HMC, MCMC, NUTS, RandomWalkKernel
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
 from ppl.infer.smcfilter import SMCFilter
@@ -33,6 +33,7 @@ __all__ = [
     "JitTraceMeanField_ELBO",
     "JitTrace_ELBO",
     "Predictive",
+    "RandomWalkKernel",
     "RenyiELBO",
     "SMCFilter",
     "SVIResult",

@@ -133,7 +133,7 @@ def vectorized_importance_weights(
     normalized: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Trace, Trace]:
-    """The log weights of draws made at once in an outer plate, and the model's and guide's traces."""
+    """The log weights of draws made at once in an outer plate, then the two programs' traces."""
     nesting = max_plate_nesting
     if nesting is None:
         nesting = infer_plate_nesting(model, guide, args, kwargs)

@@ -91,7 +91,7 @@ class SMCFilter:
         self._advance(self.model.init, self.guide.init, args, kwargs)
 
     def step(self, /, *args: Any, **kwargs: Any) -> None:
-        """Takes in an observation with the ``step`` methods. An error leaves the state as it was."""
+        """Takes in an observation with the ``step`` methods. An error leaves the state as is."""
         self._advance(self.model.step, self.guide.step, args, kwargs)
 
     def get_empirical(self) -> dict[str, Empirical]:

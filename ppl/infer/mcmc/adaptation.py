@@ -21,6 +21,8 @@ _RIDGE = 1e-6
 _CLEAR_STRETCH = 1.5
 _MIN_DRAWS_FOR_DIRECTIONS = 20
 _MAX_DRAWS_FOR_DIRECTIONS = 200
+# Each direction adds to the cost of every step, which must not dwarf that of the gradient.
+_MIN_RANK_LIMIT, _MAX_DIRECTION_ENTRIES = 4, 2**15
 
 
 def metric_windows(warmup_steps: int) -> list[int]:
@@ -71,6 +73,10 @@ def estimate_metric(
                 rows, stretches = _fit(x, g) if is_determined else _confirmed_fit(x, g)
         except (np.linalg.LinAlgError, FloatingPointError):
             continue
+        if searches:
+            limit = max(_MIN_RANK_LIMIT, _MAX_DIRECTION_ENTRIES // len(scale))
+            strongest = np.argsort(-np.abs(np.log(stretches)))[:limit]
+            rows, stretches = rows[strongest], stretches[strongest]
         directions = np.zeros((len(rows), len(scale)))
         directions[:, block] = rows
         metric = metric._replace(

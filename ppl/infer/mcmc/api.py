@@ -86,8 +86,15 @@ class MCMC:
         """
         rank, size = (ranks.rank(), ranks.size()) if self._distributed else (0, 1)
         plan = Plan(
-            *(self.warmup_steps, self.num_samples, self.num_chains, self._initial_params),
-            *(self._given_transforms, self._hook, self._shows_progress and not rank, args, kwargs),
+            self.warmup_steps,
+            self.num_samples,
+            self.num_chains,
+            self._initial_params,
+            self._given_transforms,
+            self._hook,
+            self._shows_progress and not rank,
+            args,
+            kwargs,
         )
         together = ranks.together if self._distributed else nullcontext
         with poutine.block():
@@ -99,8 +106,11 @@ class MCMC:
             with together():
                 try:
                     run.run(range(rank, self.num_chains, size))
-                finally:
-                    self._keep(run, plan)
+                except BaseException:
+                    if outcomes := run.outcomes():
+                        self._keep(run, plan, outcomes)
+                    raise
+                self._keep(run, plan, run.outcomes())
         if self._distributed and (shares := ranks.gather(self._outcomes)) is not None:
             self._outcomes = dict(sorted(pair for x in shares for pair in (x or {}).items()))
         if rank == 0 and self.num_samples:
@@ -166,9 +176,10 @@ class MCMC:
             )
         return run
 
-    def _keep(self, run: HamiltonianRun | KernelRun, plan: Plan) -> None:
-        outcomes = {}
-        for number, outcome in run.outcomes().items():
+    def _keep(
+        self, run: HamiltonianRun | KernelRun, plan: Plan, outcomes: dict[int, Outcome]
+    ) -> None:
+        for number, outcome in outcomes.items():
             values = constrain(outcome.draws, run.transforms)
             kept = values.keys() if self.save_params is None else self.save_params
             draws = {name: x.contiguous() for name, x in values.items() if name in kept}

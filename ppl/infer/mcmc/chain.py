@@ -144,6 +144,8 @@ class Chain:
             state.budget = self._stride
             while self._sampler(ctypes.addressof(state)):
                 evaluator.fill(state.current, is_rejected=bool(state.evaluate))
+                if perf_counter() > deadline:  # The stride may suit native gradients only.
+                    state.budget = 0
             if state.budget <= 0:  # Aims at a tenth of the time for each call.
                 is_quick = perf_counter() - began < min(seconds, 1.0) / 10
                 self._stride = self._stride * 4 if is_quick else max(self._stride // 2, 1)
@@ -174,7 +176,8 @@ class Chain:
         state.adapts, caution = tunes_step, 0.0
         for length in windows:
             positions, gradients = np.zeros((2, length, self._padded))
-            yield self._set_out(length, positions, gradients)
+            self._set_out(length, positions, gradients)
+            yield
             steps = self.stats[self.done - length : self.done, Stat.n_steps].mean()
             is_hard = steps > _LONG_TRAJECTORY or len(self.metric.stretches) > 0
             window = positions[:, : self._size], gradients[:, : self._size]
@@ -185,11 +188,13 @@ class Chain:
                 state.step_size = math.exp(state.mean_log_step)
                 yield from self._search_step_size()
         if self.done < self.warmup_steps:
-            yield self._set_out(self.warmup_steps - self.done)
+            self._set_out(self.warmup_steps - self.done)
+            yield
         if tunes_step:
             state.adapts, state.step_size = False, math.exp(state.mean_log_step)
             state.cautious_share = caution
-        yield self._set_out(len(self._draws), self._draws)
+        self._set_out(len(self._draws), self._draws)
+        yield
 
     def _set_out(self, count: int, *tables: np.ndarray) -> None:
         state = self._state

@@ -11,7 +11,7 @@ from ppl import poutine
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
 from ppl.infer.autoguide.initialization import InitFn
-from ppl.infer.autoguide.prototype import Survey
+from ppl.infer.autoguide.prototype import Latent, Survey
 from ppl.infer.autoguide.supports import bijection
 from ppl.infer.checks import check_site_shape
 from ppl.infer.draws import map_draws
@@ -26,6 +26,8 @@ from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
 
 Params = Mapping[str, Tensor]
+
+_PROBE_OFFSET = 0.03
 
 
 class UnsupportedModel(ValueError):
@@ -138,7 +140,7 @@ class ModelDensity:
     ) -> None:
         self._model, self._args, self._kwargs = config_enumerate(model), args, kwargs
         self._given, self._nesting, self._enumerates = transforms, max_plate_nesting, False
-        self.latents: dict[str, Any] = {}
+        self.latents: dict[str, Latent] = {}
         #: For a masked site, the entries that the rest of the model does not read either.
         self.unused: dict[str, Tensor] = {}
         self._masks: dict[str, Tensor] = {}
@@ -187,13 +189,14 @@ class ModelDensity:
             return
         with torch.enable_grad(), poutine.block():
             # Off the point itself, where a product with a zero would hide a dependence.
-            probe = {name: (x + 0.01 * math.e).requires_grad_() for name, x in params.items()}
+            probe = {name: (x + _PROBE_OFFSET).requires_grad_() for name, x in params.items()}
             total = _add_up(self._terms(_Constrain(self, probe)))
             for name, mask in self._masks.items():
                 slope = torch.zeros_like(probe[name])
                 if total.requires_grad:
-                    options = {"retain_graph": True, "materialize_grads": True}
-                    (slope,) = torch.autograd.grad(total, probe[name], **options)  # type: ignore[arg-type]
+                    (slope,) = torch.autograd.grad(
+                        total, probe[name], retain_graph=True, materialize_grads=True
+                    )
                 self.unused[name] = ~mask & (slope == 0).reshape(*mask.shape, -1).all(-1)
 
     def __call__(self, params: Params, audit: bool = False) -> Tensor:

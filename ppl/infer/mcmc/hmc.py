@@ -13,10 +13,16 @@ from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
 from ppl.infer.mcmc.chain import Chain, Tuning, draw_key
 from ppl.infer.mcmc.density import ModelDensity, Params
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.problem import Problem, Transforms, model_problem, potential_problem
+from ppl.infer.mcmc.problem import (
+    Problem,
+    Transforms,
+    model_problem,
+    potential_problem,
+    without_placeholders,
+)
 from ppl.infer.mcmc.space import FlatSpace
 from ppl.infer.mcmc.state import Stat
-from ppl.infer.mcmc.target import live_evaluator
+from ppl.infer.mcmc.target import Evaluator, live_evaluator
 from ppl.infer.program import Model
 
 __all__ = ["HMC"]
@@ -101,7 +107,12 @@ class HMC(MCMCKernel):
             jitters=trajectory_length is None,
         )
         self._chain: Chain | None = None  # The one that the properties describe.
+        self._evaluator: Evaluator | None = None
         self._drawn_start: Params | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings, but no chain, which lives in native memory."""
+        return vars(self) | {"_chain": None, "_evaluator": None}
 
     @property
     def step_size(self) -> float:
@@ -148,7 +159,7 @@ class HMC(MCMCKernel):
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         """Takes one transition from unconstrained ``params``, under the model as it is now."""
         chain = self._chain
-        if chain is None or not hasattr(self, "_evaluator"):
+        if chain is None or self._evaluator is None:
             raise RuntimeError("Call setup(warmup_steps, *model_args) before sample().")
         chain.move_to(self._space.flatten(params).numpy())
         chain.make_room()
@@ -181,12 +192,14 @@ class HMC(MCMCKernel):
         is_uniform = initial_params is None and self._strategy is init_to_uniform
         self._tuning = replace(self._tuning, redraws_start=is_uniform)
         if self.model is not None:
+            transforms = without_placeholders(transforms)
             density = ModelDensity(self.model, args, kwargs, transforms, self._nesting)
             problem = model_problem(density, self._strategy, initial_params, num_chains)
         else:
             assert self.potential_fn is not None
             problem = potential_problem(self.potential_fn, initial_params, num_chains, transforms)
         self.transforms, self._space = problem.transforms, FlatSpace(problem.starts[0])
+        self._chain = self._evaluator = None
         return problem
 
     def _new_chain(self, key: int, start: Params, warmup_steps: int, num_samples: int) -> Chain:

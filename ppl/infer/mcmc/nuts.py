@@ -45,9 +45,19 @@ class NUTS(HMC):
     ) -> None:
         check_count("max_tree_depth", max_tree_depth, 1)
         super().__init__(
-            *(model, potential_fn, step_size, None, None, adapt_step_size, adapt_mass_matrix),
-            *(full_mass, transforms, max_plate_nesting, jit_compile, jit_options),
-            *(ignore_jit_warnings, target_accept_prob, init_strategy),
+            model,
+            potential_fn,
+            step_size,
+            adapt_step_size=adapt_step_size,
+            adapt_mass_matrix=adapt_mass_matrix,
+            full_mass=full_mass,
+            transforms=transforms,
+            max_plate_nesting=max_plate_nesting,
+            jit_compile=jit_compile,
+            jit_options=jit_options,
+            ignore_jit_warnings=ignore_jit_warnings,
+            target_accept_prob=target_accept_prob,
+            init_strategy=init_strategy,
         )
         self._tuning = replace(
             self._tuning,

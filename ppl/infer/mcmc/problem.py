@@ -41,11 +41,29 @@ class _MovingTransform(Transform):
     _inverse = _call
 
 
+class ModelPotential:
+    """Minus a model's log density, in the dtype of its latents."""
+
+    def __init__(self, density: ModelDensity) -> None:
+        self.density = density
+
+    def __call__(self, params: Params) -> Tensor:
+        return -self.density(params).to(next(iter(params.values())).dtype)
+
+
+def without_placeholders(transforms: Transforms | None) -> Transforms | None:
+    """None for transforms that were found for moving supports: the model will find them again."""
+    moves = any(isinstance(x, _MovingTransform) for x in (transforms or {}).values())
+    return None if moves else transforms
+
+
 def model_problem(
     density: ModelDensity, strategy: InitFn, initial_params: Params | None, num_chains: int
 ) -> Problem:
     given = None if initial_params is None else split_by_chain(initial_params, num_chains)
-    starts = [start_model(density, strategy, x) for x in given or [None] * num_chains]
+    starts = [
+        start_model(density, strategy, given[i] if given else None) for i in range(num_chains)
+    ]
     transforms = {
         name: _MovingTransform(name, density)
         if density.moves(name)
@@ -66,7 +84,9 @@ def potential_problem(
             "A potential_fn does not say what its arguments are. Pass MCMC(initial_params=...), "
             "a dict with a starting tensor for each."
         )
-    log_density = partial(_negated, potential_fn)
+    log_density: Callable[[Params], Tensor] = partial(_negated, potential_fn)
+    if isinstance(potential_fn, ModelPotential):
+        log_density = potential_fn.density  # It keeps the total in float64.
     starts = [start_potential(log_density, x) for x in split_by_chain(initial_params, num_chains)]
     return Problem(log_density, starts, dict(transforms or {}))
 

@@ -78,6 +78,7 @@ class NativeState:
     """Writes the code that reads and assigns the fields of a :class:`State`."""
 
     function: Function
+    counter: Reg
 
     def __init__(self, address: Reg) -> None:
         vars(self).update(function=address.function, _address=address)

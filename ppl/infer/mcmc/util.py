@@ -1,7 +1,6 @@
 """A model as a potential function, and summaries of draws."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
 from ppl.infer.mcmc.checks import entry_name
 from ppl.infer.mcmc.density import ModelDensity, Params
 from ppl.infer.mcmc.hmc import check_count
-from ppl.infer.mcmc.problem import Transforms, model_problem
+from ppl.infer.mcmc.problem import ModelPotential, Transforms, model_problem
 from ppl.infer.program import Model
 from ppl.ops import stats
 from ppl.poutine.trace_struct import Trace
@@ -38,7 +37,7 @@ def initialize_model(
 ) -> tuple[dict[str, Tensor], Callable[[Params], Tensor], dict[str, Transform], Trace]:
     """Returns ``initial_params``, ``potential_fn`` and ``transforms`` for MCMC, and a trace.
 
-    The potential is minus the log joint of the unconstrained latents, in float64, with discrete
+    The potential is minus the log joint of the unconstrained latents, with the discrete
     sites summed out. It is an eager function, which a kernel compiles along with its gradient;
     so the three arguments about compiling have no effect.
     """
@@ -49,11 +48,7 @@ def initialize_model(
     params = starts[0]
     if num_chains > 1:
         params = {name: torch.stack([start[name] for start in starts]) for name in params}
-    return params, partial(_potential, density), found, density.trace(starts[0])
-
-
-def _potential(density: ModelDensity, params: Params) -> Tensor:
-    return -density(params)
+    return params, ModelPotential(density), found, density.trace(starts[0])
 
 
 def _by_chain(samples: Params, group_by_chain: bool) -> Params:
