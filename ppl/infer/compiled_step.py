@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl import settings
 from ppl.compiler import CompileError
 from ppl.compiler.function import Args, CompiledFunction, Kwargs
 from ppl.compiler.reach import Snapshot
 from ppl.infer.step_diagnosis import is_finite
 from ppl.infer.stepper import Evaluation, Stepper
 from ppl.optim.interrupts import DeferInterrupt
-from ppl.params import get_param_store
-from ppl.poutine.runtime import HANDLER_STACK
 
 
 class _Done(NamedTuple):
@@ -51,17 +48,8 @@ def foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | 
 
 
 def program_state(svi: Stepper) -> list[object]:
-    """Whatever the loss and its gradient read, besides their arguments."""
-    return [
-        svi.model,
-        svi.guide,
-        svi._differentiable_loss,
-        svi.loss_and_grads,
-        get_param_store(),
-        HANDLER_STACK.get(),
-        settings.validation_enabled(),
-        settings.module_local_params(),
-    ]
+    """Whatever the loss and its gradient read, besides their arguments and ambient state."""
+    return [svi.model, svi.guide, svi._differentiable_loss, svi.loss_and_grads]
 
 
 class CompiledStep(CompiledFunction):
@@ -147,8 +135,11 @@ class CompiledStep(CompiledFunction):
         svi = self._svi
         if self._obstacle is not None:
             raise CompileError(self._obstacle)
-        if svi._feeds_other_optimizer:
-            raise CompileError("an optimizer outside SVI waits for some of the step's gradients")
+        if svi._leaves_gradients:
+            raise CompileError(
+                "a trainable tensor that is not declared gets a gradient, for which an optimizer "
+                "outside SVI may wait"
+            )
         evaluation = svi._gradients(args, kwargs, recorded=True)
         loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
         if loss.dim():

@@ -1,13 +1,21 @@
 """Reads epochs of batches from any iterable, and turns each batch into a step's arguments."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ppl.infer.stepper import Args, Kwargs
+
+
+class Epoch(NamedTuple):
+    number: int  # From 1.
+    batches: Iterator[Any]
+    is_whole: bool  # Whether no rank skipped a batch.
+    last_skipped: list[Any]  # Empty if this rank skipped none.
 
 
 def check_batches(batches: object, num_epochs: int) -> None:
@@ -39,8 +47,8 @@ def epochs(
     skip: int,
     length: int | None,
     longest: Callable[[int], int],
-) -> Iterator[tuple[int, Iterator[Any], bool]]:
-    """Each epoch's number and batches, less the first ``skip`` of all, and whether it is whole.
+) -> Iterator[Epoch]:
+    """``count`` epochs, less the first ``skip`` of all their batches.
 
     :param longest: gives the largest of all ranks' numbers.
     """
@@ -54,9 +62,10 @@ def epochs(
             skip -= length
         else:
             remaining = iter(batches)
-            skipped = longest(sum(1 for _ in islice(remaining, skip))) if skip else 0
+            last = deque(enumerate(islice(remaining, skip), 1), maxlen=1)
+            skipped = longest(last[0][0] if last else 0) if skip else 0
             skip -= skipped
-            yield epoch, remaining, not skipped
+            yield Epoch(epoch + 1, remaining, not skipped, [batch for _, batch in last])
         if sampler is not None:
             sampler.set_epoch(first + epoch + 1)
 

@@ -70,10 +70,12 @@ class Gradient(_Half):
 
     def _post(self, evaluation: Evaluation) -> Tensor:
         flat, self._previous = self._team.flat, None
-        if self._svi._feeds_other_optimizer:
+        if self._svi._leaves_gradients:
+            self._svi._next_survey = 0  # The next step looks whether it has been mended.
             raise ValueError(
-                "An optimizer outside SVI trains a tensor of this loss, and distributed=True "
-                "would not average its gradient. Declare it with ppl.param or ppl.module."
+                "The loss depends on a trainable tensor that is not declared, perhaps for an "
+                "optimizer outside SVI, and distributed=True would not average its gradient. "
+                "Declare it with ppl.param or ppl.module, or freeze it."
             )
         if flat is None or not flat.covers(evaluation):
             raise Unplanned(evaluation)

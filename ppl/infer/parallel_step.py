@@ -17,6 +17,7 @@ from ppl.infer.team import Team
 from ppl.optim.interrupts import DeferInterrupt
 
 _STEPS_BETWEEN_CHECKSUMS = 100
+_MAX_AGREEMENTS = 8  # In one step.
 _SEED_SPACING = 0x9E3779B9  # Odd, so that no two ranks share one of torch's 2**32 streams.
 _NEW_PARAMETERS = "new parameters"
 
@@ -32,15 +33,20 @@ class ParallelStep:
         self._keys: list[int] = []  # Drawn ahead, the next one last.
         self._steps = 0
 
-    def step(self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool) -> list[float]:
+    def step(
+        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool
+    ) -> list[float]:
         """Takes one step, and returns the parts of its average loss.
 
-        A rank without a batch passes None for ``args``. If all do, there is no step and no loss.
+        A rank that has no batch is idle. It may pass an earlier one, from which to learn the
+        parameters, or else None for ``args``. If all are idle, there is no step and no loss.
         """
         svi, team = self._svi, self.team
         key = self._keys.pop() if self._keys else _draw_keys(1)[0]
         is_checked = self._steps % _STEPS_BETWEEN_CHECKSUMS == 1
-        while True:
+        for _ in range(_MAX_AGREEMENTS):
+            if is_idle and team.flat is not None:
+                args = None
             detail, found = self._contribute(args, kwargs, key, compiled, strict)
             checksum = team.flat.checksum() if is_checked and team.flat else 0
             with DeferInterrupt():
@@ -58,6 +64,11 @@ class ParallelStep:
             # The gradients were taken at each rank's own initial values, so the step starts again.
             self._repeat(False)
             agreement.settle(svi, team, found, args or (), kwargs)
+        else:
+            raise ValueError(
+                "The model or guide makes new parameters at every call, so the ranks can never "
+                "agree on them. Build modules once, outside of both."
+            )
         if fault:
             svi._warn_of_skip(fault)
         return totals.loss

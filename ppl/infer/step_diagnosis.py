@@ -98,7 +98,7 @@ def outside_leaves(loss: Tensor, sites: Sequence[Message], own: Iterable[Tensor]
 
 
 def survey_leaves(leaves: Sequence[Tensor], declared: Container[str]) -> tuple[bool, list[str]]:
-    """Whether a torch optimizer holds any of ``leaves``, and a description of each forgotten one.
+    """Whether any of ``leaves`` is not frozen, and a description of each forgotten one.
 
     A leaf that was ``declared`` is not forgotten: hiding it with ``poutine.block`` freezes it.
     """
@@ -126,4 +126,5 @@ def survey_leaves(leaves: Sequence[Tensor], declared: Container[str]) -> tuple[b
             forgotten.append(f"{labels.get(leaf, 'a tensor')} of shape {tuple(leaf.shape)}")
         else:
             forgotten.append(f"{name!r} (declared only outside the model and guide)")
-    return not by_torch.isdisjoint(leaves), forgotten
+    names = map(get_param_store().param_name, leaves)
+    return not (by_torch.isdisjoint(leaves) and all(name in declared for name in names)), forgotten

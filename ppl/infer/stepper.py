@@ -64,10 +64,11 @@ class Stepper(Opaque):
         self._skipped = 0
         self._has_run = False
         # Learnt by surveys: the leaves that get gradients but are not ours to update,
-        # and whether a torch optimizer waits for those gradients.
+        # and whether the user may want those gradients.
         self._outside_leaves: list[weakref.ref[Tensor]] = []
         self._next_survey = 0
-        self._feeds_other_optimizer = False
+        self._leaves_gradients = False
+        self._reported: set[str] = set()
 
     def _fit(self) -> svi_checkpoint.Fit:
         return svi_checkpoint.Fit(self.model, self.guide, self.optim)
@@ -119,11 +120,10 @@ class Stepper(Opaque):
         capture = evaluation.capture
         leaves = step_diagnosis.outside_leaves(evaluation.loss, capture.sites, capture.names)
         self._next_survey = 2 * self.step_count + 1
-        known = {id(ref()) for ref in self._outside_leaves}
-        leaves = [leaf for leaf in leaves if id(leaf) not in known]
-        is_awaited, forgotten = step_diagnosis.survey_leaves(leaves, declared)
-        self._feeds_other_optimizer |= is_awaited
-        self._outside_leaves += map(weakref.ref, leaves)
+        self._outside_leaves = [weakref.ref(leaf) for leaf in leaves]
+        self._leaves_gradients, forgotten = step_diagnosis.survey_leaves(leaves, declared)
+        forgotten = [label for label in forgotten if label not in self._reported]
+        self._reported.update(forgotten)
         if forgotten:
             warnings.warn(
                 f"The loss depends on trainable tensors that no optimizer holds, so they will not "

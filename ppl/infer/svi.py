@@ -154,14 +154,14 @@ class SVI(Stepper):
             plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
             task, means = f"{num_epochs} epochs less {skip_steps} steps", []
             with self._running(options, total, self.step_count, task) as run:
-                for epoch, remaining, is_whole in plan:
-                    run.label, start = f"epoch {epoch + 1}/{num_epochs}", run.done
-                    self._epoch(remaining, args, kwargs, run)
+                for epoch in plan:
+                    run.label, start = f"epoch {epoch.number}/{num_epochs}", run.done
+                    self._epoch(epoch, args, kwargs, run)
                     if run.done > start:
                         means.append(run.losses[start:].mean(0).tolist())
-                    elif is_whole:
+                    elif epoch.is_whole:
                         raise ValueError(
-                            f"Epoch {epoch + 1} had no batches. Check that there are data, and "
+                            f"Epoch {epoch.number} had no batches. Check that there are data, and "
                             "that each iter(batches) starts afresh."
                         )
         report, losses = asdict(self._report(run)), run.losses
@@ -263,25 +263,27 @@ class SVI(Stepper):
         last = self._step(args, kwargs, *how)[None]
         return last if losses is None else torch.cat([losses, last])
 
-    def _epoch(self, batches: Iterator[Any], args: Args, kwargs: Kwargs, run: Run) -> None:
+    def _epoch(self, epoch: epochs.Epoch, args: Args, kwargs: Kwargs, run: Run) -> None:
         how = not run.reason, run.is_strict
-        calls = (epochs.arguments(batch, args, kwargs) for batch in batches)
+        calls = (epochs.arguments(batch, args, kwargs) for batch in epoch.batches)
         if not self._is_distributed:
             for call in calls:
                 run.add(self._step(*call, *how)[None])
             return
         # A rank that runs out of batches goes on to apply the others' gradients.
-        for given, named in chain(calls, repeat((None, kwargs))):
-            if not (loss := self._parallel_step(given, named, *how)):
+        spare = [epochs.arguments(batch, args, kwargs) for batch in epoch.last_skipped]
+        idle = spare[0] if spare else (None, kwargs)
+        for given in chain(calls, repeat(idle)):
+            if not (loss := self._parallel_step(given[0], given[1], *how, given is idle)):
                 return
             run.add(self._parallel.as_losses([loss]))
 
     def _parallel_step(
-        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool
+        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool = False
     ) -> list[float]:
         if args is not None:
             self._begin_step(args, kwargs)
-        return self._parallel.step(args, kwargs, compiled, strict)
+        return self._parallel.step(args, kwargs, compiled, strict, is_idle)
 
     def _step(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
         self._begin_step(args, kwargs)

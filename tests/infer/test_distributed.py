@@ -304,6 +304,8 @@ def case_disagreements(rank):
     ]:
         with pytest.raises(RankError, match=message):
             make(model, no_guide).step()
+    with pytest.raises(ValueError, match="new parameters at every call"):
+        make(lambda: ppl.clear_param_store() or declaring(), no_guide).step()
     with pytest.raises(RankError, match=r"Adam.*SGD"):
         make(declaring, no_guide, optim.SGD(lr=0.1) if rank else None).step()
     svi = make(declaring, no_guide, elbo=JitTrace_ELBO())
@@ -467,6 +469,28 @@ def test_latents_of_a_shard_are_fitted_by_row_number_or_refused(launch):
     assert same(launch(case_local_latents)) == pytest.approx((DATA / 2).tolist(), abs=1e-4)
 
 
+def case_objectives(rank):
+    def mixture(data):
+        locs = ppl.sample("locs", dist.Normal(torch.tensor([0.0, 3.0]), 1.0).to_event(1))
+        with ppl.plate("rows", len(DATA), subsample=data):
+            z = ppl.sample("z", dist.Bernoulli(0.5), infer={"enumerate": "parallel"}).long()
+            ppl.sample("reading", dist.Normal(locs[z], 1.0), obs=data)
+
+    found = []
+    for distributed in (False, True):
+        ppl.clear_param_store()
+        guide = AutoDelta(mixture, ppl.infer.autoguide.init_to_mean)
+        elbo = ppl.infer.TraceEnum_ELBO(kl_weight=lambda step: step / 10)
+        svi = SVI(mixture, guide, optim.Adam(lr=0.1), elbo, distributed=distributed)
+        losses = run(svi, 10, shard(rank) if distributed else DATA, compile=distributed).losses
+        found.append((losses, guide.median()))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_enumerated_and_annealed_fit_equals_that_of_one_process(launch):
+    launch(case_objectives)
+
+
 def case_unscaled(rank):
     def model(data, batch_size):
         level = ppl.sample("level", dist.Normal(0.0, 1.0))
@@ -500,7 +524,13 @@ def case_epochs(rank):
     assert (Path(f"fit{rank}").exists(), "5/5" in log.read()) == (rank == 0,) * 2
     level = ppl.param("level").item()
 
-    seen = []
+    resumed = make(level_model, no_guide, optim.SGD(lr=0.01))  # Where rank 1 has no batch left.
+    resumed.run_epochs(1, batches, progress_bar=False, skip_steps=2)
+    assert ppl.param("level").item() == pytest.approx(0.12 * DATA[6:8].mean().item())
+    with pytest.raises(RankError, match="rank 1 has no batch"):
+        make(level_model, no_guide).run_epochs(1, [] if rank else batches, progress_bar=False)
+
+    svi, seen = make(level_model, no_guide), []
 
     def collate(rows):
         seen.append(tuple(map(float, rows)))

@@ -398,6 +398,18 @@ def test_tensor_of_another_optimizer_keeps_its_gradient():
     assert "optimizer outside SVI" in svi.compile_report.reason
 
 
+def test_tensor_that_is_trained_by_hand_keeps_its_gradient_until_it_is_frozen():
+    shift = torch.zeros((), requires_grad=True)
+    svi = SVI(lambda: level_model(DATA - shift), no_guide, optim.SGD(lr=0.0), JitTrace_ELBO())
+    with pytest.warns(UserWarning, match="no optimizer holds"):
+        svi.step()
+    svi.step()
+    assert shift.grad == -2 * DATA.sum()
+    shift.requires_grad_(False)
+    svi.step()
+    assert svi.compile_report.compiled
+
+
 @pytest.mark.parametrize("calls_torch", [False, True])
 def test_interrupt_stops_at_a_whole_step(calls_torch):
     def model():
@@ -441,7 +453,7 @@ def test_network_that_is_forgotten_late_is_reported(compile):
     svi = SVI(model, no_guide, optim.Adam(), Trace_ELBO())
     run(svi, 5, False, compile=compile)
     with pytest.warns(UserWarning, match="Linear.weight") as warned:
-        run(svi, 20, True, compile=compile)
+        run(svi, 20, True, compile=compile and "auto")
     assert len(warned) == 1
 
 
