@@ -63,6 +63,15 @@ class Arguments:
                 self.scalars.append(len(self.objects))
                 self.objects.append(item)
 
+    def with_varying(self, number: float) -> "Arguments":
+        """The same arguments, with ``number`` for each varying float."""
+        floats = iter(range(len(self.floats)))
+
+        def replace(item: Any) -> Any:
+            return number if type(item) in _FLOATS and next(floats) in self.varying else item
+
+        return Arguments(_rebuild(self.args, replace), _rebuild(self.kwargs, replace), self.varying)
+
     def aliases(self, snapshot: Snapshot) -> tuple[object, ...]:
         """Which of ``tensors`` are the same object as another, or as one of the snapshot's.
 
@@ -105,7 +114,8 @@ def _is_constant(item: slice) -> bool:
 
 
 def _is_data(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not tensor.requires_grad and tensor.layout is torch.strided
+    is_special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
+    return tensor.is_cpu and not is_special and tensor.layout is torch.strided
 
 
 def span_bytes(tensor: Tensor) -> int:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from ppl.compiler.floats import VaryingFloat
 from ppl.compiler.tape import Tape, collect
-from ppl.compiler.torch_internals import without_modes
+from ppl.compiler.torch_internals import without_dispatch_modes, without_function_modes
 
 _SHARES_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
 _READS = _SHARES_MEMORY | {"tolist", "data_ptr", "__repr__", "__format__"}
@@ -51,6 +52,8 @@ class EscapeWatch(TorchFunctionMode):
         if function in _RUNS_USER_CODE:
             with self:  # Torch sets a mode aside while it runs, which would hide hooks from it.
                 return redispatch_function(function, types, args, kwargs)
+        if name in ("tensor", "as_tensor") and args and isinstance(args[0], VaryingFloat):
+            return args[0].double_value().to(kwargs.get("dtype") or torch.get_default_dtype())
         if name in _WRITES:
             recorder.refuse(f"{name} computes in Python")
             args[0].copy_(args[0].clone())  # Makes the recorder keep a copy to go back to.
@@ -61,7 +64,7 @@ class EscapeWatch(TorchFunctionMode):
         if name in _SCALAR_READS and len(recorder.tape.entries) == taped:
             recorder.note_read(args[0])
         if name == "_pad_packed_sequence":  # Its lengths follow from the sizes that it read.
-            with without_modes():
+            with without_function_modes(), without_dispatch_modes():
                 lengths = result[1].tolist()
             return result[0], torch.tensor(lengths, device="cpu")
         return result

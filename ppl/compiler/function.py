@@ -3,9 +3,8 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +16,9 @@ from ppl.compiler.errors import CompileError, Disturbed
 from ppl.compiler.reach import Opaque, Snapshot
 from ppl.compiler.record import Recorder
 from ppl.compiler.torch_internals import is_transformed
-from ppl.compiler.trial import accepts_tensors_for_floats, record, record_twice
+from ppl.compiler.trial import record, record_twice
 from ppl.compiler.variant import Variant
+from ppl.compiler.varying import VaryingFloats
 
 _MAX_SIGNATURES = 32
 _MAX_BRANCHES = 8
@@ -26,6 +26,8 @@ _MAX_BRANCHES = 8
 # takes this many compiled calls each time.
 _PATIENCE = 8
 _CALLS_TO_REPAY = 100
+# Past this many shapes, a new one is compiled only once it has come this many times.
+_FREE_LAYOUTS, _SIGHTINGS = 4, 10
 _FORGIVENESS = 0.1  # What an eager call repays, so that a function that has settled is tried again.
 _UNSETTLED = (
     "it would have to be compiled again at almost every call, since {} keeps changing; pass what "
@@ -78,9 +80,9 @@ class CompiledFunction(Opaque, ABC):
         self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         self._snapshot: Snapshot | None = None
         self._refusals: dict[Hashable, str] = {}
-        self._varying: dict[int, torch.dtype] = {}
-        self._floats: list[float] | None = []  # None once tensors have failed to stand in.
+        self._floats = VaryingFloats()
         self._layouts: set[Hashable] = set()
+        self._sightings: Counter[Hashable] = Counter()  # Of layouts that have no program.
         self._debt = 0.0
         self._changed: str | None = None  # The Python state that last made a new snapshot differ.
         self._latest: Variant | None = None
@@ -141,7 +143,7 @@ class CompiledFunction(Opaque, ABC):
 
     def prepare(self, args: Args, kwargs: Kwargs) -> Call:
         """Looks up the programs that fit a call, and connects the first to its tensors."""
-        arguments = Arguments(args, kwargs, self._varying)
+        arguments = Arguments(args, kwargs, self._floats.dtypes)
         roots = self.context() + arguments.objects
         snapshot = self._snapshot
         if snapshot is None or not snapshot.holds(roots):
@@ -180,22 +182,37 @@ class CompiledFunction(Opaque, ABC):
             raise CompileError(f"Cannot compile, because {reason}.") from None
 
     def _call(self, call: Call, strict: bool) -> Any:
+        key = None  # A call takes one number from the generator, however many programs it tries.
         for position, variant in enumerate(call.variants):
             if position:
                 variant.connect(call.arguments, call.snapshot)
-            committed, result = variant.call(call.snapshot)
+            committed, result = variant.call(call.snapshot, key)
             if committed:
                 self._latest, self._debt = variant, max(self._debt - 1, 0)
                 if position:
                     call.variants.insert(0, call.variants.pop(position))
                 return result
-            if variant.is_random:
+            if variant.is_random and not variant.program.fails_for_any_draws:
                 return self._replay(call, variant, strict)
-        return self._compile_and_call(call, strict)
+            if variant.is_random and key is None:
+                key = variant.key
+        if not strict and self._is_rare(tuple(call.arguments.layouts)):
+            self.refuse("its arguments have had many shapes, and this one has seldom come")
+            return self.eager(call.arguments.args, call.arguments.kwargs)
+        return self._compile_and_call(call, strict, key)
+
+    def _is_rare(self, layouts: Hashable) -> bool:
+        if layouts in self._layouts or len(self._layouts) < _FREE_LAYOUTS:
+            return False
+        if len(self._sightings) > _MAX_SIGNATURES**2:
+            self._sightings.clear()
+        self._sightings[layouts] += 1
+        return self._sightings[layouts] < _SIGHTINGS
 
     def _replay(self, call: Call, variant: Variant, strict: bool) -> Any:
         """Makes a rejected call eagerly with the same draws, since new ones would bias it."""
         recorders: list[Recorder] = []
+        self.refuse("the call failed one of the checks in its native code, and was made eagerly")
         tape, draws = variant.tape, variant.program.draws()
         result = record(self.function, call.arguments, call.snapshot, recorders, tape, draws)
         if recorders[0].divergence is None:  # Rounding decided a check.
@@ -218,22 +235,23 @@ class CompiledFunction(Opaque, ABC):
         self._refusals[key] = reason
         self._cache.pop(key, None)
 
-    def _compile_and_call(self, call: Call, strict: bool) -> Any:
+    def _compile_and_call(self, call: Call, strict: bool, key: Tensor | None) -> Any:
         began, rng_state = time.perf_counter(), torch.get_rng_state()
         args, kwargs, before = call.arguments.args, call.arguments.kwargs, call.snapshot
         first = Recorder(before)
         started = first.run(lambda: self.start(args, kwargs))
         try:
             snapshot = self._snapshot = Snapshot(before.roots)
-            call = Call(Arguments(args, kwargs, self._varying), snapshot, call.variants)
-            if first.refusal is not None and first.is_too_long:
+            call = Call(Arguments(args, kwargs, self._floats.dtypes), snapshot, call.variants)
+            if first.refusal is not None and first.rules_out_trials:
                 raise CompileError(first.refusal)
             recorder, variant = self._compile(call)
             variant.connect(call.arguments, snapshot)
         except CompileError as error:
             self._debt += _CALLS_TO_REPAY
             # A trial that raised may only have been unlucky, as may one that a thread disturbed.
-            if error.__cause__ is None and not isinstance(error, Disturbed):
+            is_unlucky = isinstance(error, Disturbed) and str(error) != self._report.reason
+            if error.__cause__ is None and not is_unlucky:
                 self._remember_refusal(call, str(error))
             if strict:
                 first.undo()
@@ -246,29 +264,19 @@ class CompiledFunction(Opaque, ABC):
         del started
         first.undo(like=recorder)
         torch.set_rng_state(rng_state)
-        committed, result = variant.call(snapshot)
+        committed, result = variant.call(snapshot, key)
         return result if committed else self._replay(call, variant, strict)
 
     def _compile(self, call: Call) -> tuple[Recorder, Variant]:
         """Compiles with tensors for the float arguments that have changed, if that works."""
-        arguments, snapshot = call.arguments, call.snapshot
-        if self._floats is not None:
-            pairs = enumerate(zip(self._floats, arguments.floats, strict=False))
-            changed = [position for position, (old, new) in pairs if old != new]
-            self._varying = self._varying | dict.fromkeys(changed, _working_dtype(call))
-            self._floats = arguments.floats
-        if self._varying:
-            call.arguments = Arguments(arguments.args, arguments.kwargs, self._varying)
-            with suppress(CompileError):
-                if accepts_tensors_for_floats(self.function, call.arguments, snapshot):
-                    return self._build(call)
-            self._floats, self._varying = None, {}
-            call.arguments = Arguments(arguments.args, arguments.kwargs, {})
-        return self._build(call)
-
-    def _build(self, call: Call) -> tuple[Recorder, Variant]:
+        call.arguments = self._floats.revise(self.function, call.arguments, call.snapshot)
         recorder = record_twice(self.function, call.arguments, call.snapshot)
-        variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
+        try:
+            variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
+        except CompileError:
+            raise
+        except Exception as error:  # A fault of ours must not end a fit that runs eagerly.
+            raise CompileError(f"the compiler failed, which is a bug in ppl: {error!r}") from None
         if self._native_only and variant.program.torch_operators:
             names = ", ".join(variant.program.torch_operators)
             raise CompileError(f"these operators would run in torch: {names}")
@@ -285,9 +293,14 @@ class CompiledFunction(Opaque, ABC):
             self._debt += _CALLS_TO_REPAY
         else:
             self._layouts.add(layouts)
+        changing = _OTHER_CHANGES
+        if self._floats.objection is not None:
+            changing = f"a float argument, which cannot be a tensor ({self._floats.objection}),"
+        elif self._changed is not None:
+            changing = f"{self._changed!r}{call.snapshot.place_of(self._changed)}"
         self._report = replace(
             self._report,
-            reason=_UNSETTLED.format(repr(self._changed) if self._changed else _OTHER_CHANGES),
+            reason=_UNSETTLED.format(changing),
             compilations=self._report.compilations + 1,
             compile_seconds=self._report.compile_seconds + seconds,
         )
@@ -297,11 +310,3 @@ def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast
     return snapshot.key, modes, arguments.aliases(snapshot), *arguments.layouts, *arguments.scalars
-
-
-def _working_dtype(call: Call) -> torch.dtype:
-    """The dtype in which a float argument meets functions of tensors."""
-    given = Arguments(call.arguments.args, call.arguments.kwargs, {})
-    tensors = [*given.tensors, *call.snapshot.leaves]
-    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if is_double else torch.get_default_dtype()

@@ -58,6 +58,7 @@ def jit(fn: Callable[_P, _R], strict: bool = False) -> JitFunction[_P, _R]:
     ``fn`` may call ``torch.autograd.grad`` and ``torch.autograd.functional``; its results are
     new tensors with no autograd history. An operator with no native rule is left to torch, and a
     function that cannot be compiled runs eagerly. With ``strict``, either raises
-    :class:`CompileError` instead.
+    :class:`CompileError` instead. Under ``torch.func``, forward-mode AD or anomaly detection,
+    which must see each operator, the call is always eager.
     """
     return JitFunction(fn, strict)

@@ -1,5 +1,6 @@
 """Turns a tape into a graph of primitives, replacing mutation by new values."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -77,10 +78,17 @@ def _filling(value: Value) -> Node:
     return Node("copy", value.dtype, source.shape, [source])
 
 
+def _is_chained(entry: Entry) -> bool:
+    """Whether a turn of a ``_foreach_`` operator may see what an earlier turn has written."""
+    uses = Counter(collect(entry.args, Ref))
+    return "._foreach_" in str(entry.op) and any(uses[ref] > 1 for ref in entry.written)
+
+
 class _Lowering:
     """Tracks what each storage holds, as a value whose row-major order is the memory's."""
 
     result: Ref
+    is_in_place: bool
 
     def __init__(self, tape: Tape, feeds: frozenset[Hashable]) -> None:
         self.tape, self.lowered = tape, Lowered()
@@ -91,7 +99,8 @@ class _Lowering:
             if storage.data is not None:
                 self.contents[index] = self._constant(from_bytes(storage.data, storage.dtype))
             elif storage.source is not None:
-                varies = storage.written or storage.trainable or storage.source in feeds
+                is_float = isinstance(storage.source, tuple) and storage.source[0] == "float"
+                varies = storage.written or storage.trainable or is_float or storage.source in feeds
                 node = Node("input", storage.dtype, (storage.size,), varies=STATE * varies)
                 self.lowered.inputs[storage.source] = node
                 self.contents[index] = node.view()
@@ -112,6 +121,8 @@ class _Lowering:
         is_random = traits(entry.op).is_random
         made = [ref for ref in collect(entry.result, Ref) if ref not in entry.written]
         targets = [*entry.written, *made]
+        if len(entry.written) > 1 and _is_chained(entry):
+            raise CompileError(f"{entry.op} writes to a tensor that it is given twice")
         values = self._by_rule(entry, targets)
         if values is None:
             values = self._by_torch(position, entry, targets, is_random)
@@ -194,11 +205,14 @@ class _Lowering:
                 ([arg[i] if isinstance(arg, list) else arg for arg in args], [ref])
                 for i, ref in enumerate(targets)
             ]
-        values = []
+        values, self.is_in_place = [], bool(entry.written)
         for call_args, first in calls:
             if first:
                 self.result = first[0]
-            answer = rule(*call_args, **kwargs)
+            try:
+                answer = rule(*call_args, **kwargs)
+            except TypeError:  # Arguments of a kind that the rule does not foresee.
+                return None
             if answer is NotImplemented:
                 return None
             values += collect(answer, Value)

@@ -8,7 +8,7 @@ from ppl.compiler.graph import Node
 from ppl.compiler.schedule import SOLO, Kernel, needs_computing
 from ppl.compiler.tiling import Stage
 
-ALIGNMENT = 64
+CACHE_LINE = 64  # Bytes.
 # Kernels may read one whole vector, of up to this many lanes, where less is left.
 MAX_LANES = 64
 
@@ -60,7 +60,7 @@ class Arena:
     def _allocate(self, size: int) -> int:
         if self._free[size]:
             return self._free[size].pop()
-        start = self.size + -self.size % min(size, ALIGNMENT)
+        start = self.size + -self.size % min(size, CACHE_LINE)
         self.size = start + size
         return start
 

@@ -13,7 +13,7 @@ from ppl.compiler.graph import Node, Value
 from ppl.compiler.lower import Lowered
 from ppl.compiler.memory import Arena
 from ppl.compiler.native.builder import Module
-from ppl.compiler.native.driver import Plan, Tiles, driver
+from ppl.compiler.native.driver import Failure, Plan, Tiles, driver
 from ppl.compiler.native.engine import compile_module
 from ppl.compiler.native.kernel import Address, write_kernel
 from ppl.compiler.schedule import give_scatters_own_bases, live_nodes, schedule
@@ -69,11 +69,10 @@ class Program:
         self._link([*once, *body], tasks, len(once))
         self._draws, self._float_reads = lowered.draws, lowered.float_reads
         self.reads_floats = bool(lowered.float_reads)
-        self.kernels = sum(task.function is not None for stage in tasks for task in stage)
         self.torch_operators = sorted({str(call.op) for call, _ in self._calls.values()})
 
     def bind(self, source: Hashable, address: int) -> None:
-        """Says where an input lies, or with an integer ``source`` where that output goes."""
+        """Says where an input lies, or for ``("output", i)`` where that output goes."""
         slot = self._slots_by_source[source]
         self._slots[slot] = address
         shadow = self._shadows.get(source)
@@ -89,7 +88,7 @@ class Program:
             while request := advance(self._plan_address):
                 call, table = self._calls[request]
                 if not call(table[: len(call.views)]):
-                    plan[Plan.FAILED] = 1
+                    plan[Plan.FAILED] |= Failure.BY_CHANCE
         except BaseException:
             self._driver.abandon(self._plan_address)
             raise
@@ -99,6 +98,11 @@ class Program:
     def committed(self) -> int:
         """How many steps the last run committed, even if it was interrupted."""
         return int(self._plan[Plan.DONE])
+
+    @property
+    def fails_for_any_draws(self) -> bool:
+        """Whether a check that depends on no draw rejected the last step."""
+        return bool(self._plan[Plan.FAILED] & Failure.FOR_ANY_DRAWS)
 
     def draws(self) -> dict[int, list[Tensor]]:
         """What each random operator gave on the last step, by its position on the tape."""
@@ -164,14 +168,16 @@ class Program:
         patches: dict[bool, list[int]] = {False: [], True: []}
         slots = ctypes.addressof(self._slots)
 
-        def keep(words: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
+        def allocate(words: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
             self._tables.append(array := _words([*words] or [0]))
             return array
 
         def link_task(task: _Task, stage: Stage) -> list[int]:
             shifts = [at * (1 if n.op == "iota" else n.dtype.itemsize) for n, at in task.table]
             nodes = [node for node, _ in task.table]
-            table = keep([self._fixed_address(n) + s for n, s in zip(nodes, shifts, strict=True)])
+            table = allocate(
+                [self._fixed_address(n) + s for n, s in zip(nodes, shifts, strict=True)]
+            )
             start = ctypes.addressof(table)
             for entry, (node, shift) in enumerate(zip(nodes, shifts, strict=True)):
                 if node in self._slot_of:
@@ -185,14 +191,14 @@ class Program:
         for stage, stage_tasks in zip(stages, tasks, strict=True):
             linked = [word for task in stage_tasks for word in link_task(task, stage)]
             if stage.tiles > 1:
-                first = ctypes.addressof(keep(linked))
+                first = ctypes.addressof(allocate(linked))
                 header = dict.fromkeys(Tiles, 0) | {
                     Tiles.COUNT: stage.tiles,
                     Tiles.PARALLEL_FOR: (stage.is_parallel and parallel_for_address()) or 0,
                     Tiles.FIRST_TASK: first,
                     Tiles.END_OF_TASKS: first + 8 * len(linked),
                 }
-                linked = [self._driver.run_tiles, ctypes.addressof(keep([*header.values()]))]
+                linked = [self._driver.run_tiles, ctypes.addressof(allocate([*header.values()]))]
             words += linked
         ends = [0, 2 * once, len(words)]
         copies = [
@@ -203,6 +209,6 @@ class Program:
         for section in (patches[False], patches[True], copies):
             words += section
             ends.append(len(words))
-        start = ctypes.addressof(keep(words))
+        start = ctypes.addressof(allocate(words))
         self._plan = _words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends])
         self._plan_address = ctypes.addressof(self._plan)

@@ -38,6 +38,7 @@ from ppl.compiler.torch_internals import (
     ACCUMULATION_HOOKS,
     is_plain,
     module_hooks,
+    registries,
     validates_distributions,
 )
 from ppl.compiler.watch import LEAF_FACTS, MUTABLE, Watch, fingerprint
@@ -71,7 +72,8 @@ _PROTOCOLS = frozenset(
         "loss_and_grads",
     }
 )
-_BARE_MODULES = {"Module", "PyroModule", "object"}  # They read no public attribute but "training".
+_BARE_MODULES = {"Module", "PyroModule", "object"}
+_MODULE_STATE = frozenset(vars(torch.nn.Module()))
 _TYPE = "__class__"  # The name under which an instance leads to its class.
 
 
@@ -127,6 +129,7 @@ class Snapshot:
         self._filtered: list[tuple[Any, set[str]]] = []
         self._done: set[object] = set()
         self._running = {frame.f_code for frame in _frames()}
+        self._codes: list[types.CodeType] = []
         self._stream: str | None = None
         self._counters: set[str] = set()
         self._walk()
@@ -139,6 +142,22 @@ class Snapshot:
         #: A quick check that a snapshot of given roots would equal this one, addresses included.
         self.holds = self.watch.holds
         del self._visited, self._running
+
+    def change(self) -> str | None:
+        """The name of something that has changed since the snapshot was taken."""
+        return None if self.holds(self.roots) else self.first_difference(Snapshot(self.roots))
+
+    def place_of(self, name: str) -> str:
+        """A phrase that points to the user's function that mentions ``name``, if there is one."""
+        codes = sorted(
+            self._codes,
+            key=lambda code: (
+                name not in mentions(code).names | {*code.co_freevars, *code.co_varnames}
+            ),
+        )
+        return "".join(
+            f" (in the function at {c.co_filename}:{c.co_firstlineno})" for c in codes[:1]
+        )
 
     def first_difference(self, other: "Snapshot") -> str | None:
         """The name of something that the two snapshots disagree on, addresses included."""
@@ -155,6 +174,14 @@ class Snapshot:
 
     def _walk(self) -> None:
         self._peek("torch's validation", validates_distributions)
+        for table in registries():
+            self.watch.sized.append(table)
+            added = [
+                f
+                for f in table.values()
+                if not str(getattr(f, "__module__", "")).startswith(("torch.", "ppl."))
+            ]
+            self._follow("a registered function", added)
         while self._pending:
             while self._pending:
                 name, item = self._pending.pop()
@@ -334,6 +361,7 @@ class Snapshot:
         self._pending += zip(code.co_freevars, function.__closure__ or (), strict=True)
         if not self._is_library(space.get("__name__")):
             used = mentions(code)
+            self._codes.append(code)
             self._names |= used.names
             self.compares_identity |= used.compares_identity
             self._follow_entries(space, used.globals)
@@ -385,7 +413,7 @@ class Snapshot:
         libraries = {base.__name__ for base in kind.__mro__ if self._is_library(base.__module__)}
         is_users = libraries <= _BARE_MODULES and not self._is_library(kind.__module__)
         if is_users and type(attributes) is dict and not hasattr(kind, "__slots__"):
-            names = [n for n in attributes if n[0] == "_" or n == "training"] * (len(libraries) > 1)
+            names = self._library_attributes(kind, attributes) if len(libraries) > 1 else []
             self._follow_entries(attributes, names)
             self._filter(attributes, names)
             self.watch.instances.append(item)
@@ -408,6 +436,19 @@ class Snapshot:
         ):
             return kind.__name__
         return self._identify(item)
+
+    def _library_attributes(self, kind: type, attributes: Iterable[str]) -> list[str]:
+        """Those of a user's ``nn.Module`` that torch or ppl may read."""
+        members = [member for space in self._namespaces(kind) for member in space.values()]
+        own = [mentions(m.__code__).names for m in members if isinstance(m, types.FunctionType)]
+        return [
+            name
+            for name in attributes
+            if name in _MODULE_STATE
+            or name in _PROTOCOLS
+            or hasattr(kind, name)
+            or (name[0] == "_" and not any(name in names for names in own))
+        ]
 
     def _find_regions(self) -> None:
         """One region for each storage, just wide enough for the tensors that view it."""

@@ -19,9 +19,11 @@ from ppl.compiler.torch_internals import (
     OpOverload,
     dispatch_modes,
     is_plain,
+    keeping_mode_stacks,
     traits,
     tree_flatten,
-    without_modes,
+    without_dispatch_modes,
+    without_function_modes,
     written_arguments,
 )
 
@@ -56,7 +58,7 @@ class Recorder(DispatchMode):
         super().__init__()
         self.tape = Tape()
         self.refusal: str | None = None
-        self.is_too_long = False
+        self.rules_out_trials = False  # They would take too long, or could not be undone.
         self.caught: Exception | None = None  # What an operator raised, if that is the refusal.
         self.divergence: tuple[int, str] | None = None
         # Memory that the call used though neither ``snapshot`` nor ``arguments`` lists it.
@@ -72,7 +74,7 @@ class Recorder(DispatchMode):
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls ``function`` and returns its result."""
         torch.clear_autocast_cache()  # A cached copy of a weight would look like a constant.
-        with EscapeWatch(self), self:
+        with keeping_mode_stacks(), EscapeWatch(self), self:
             result = function()
         self._check_generator()
         for tensor, contents, line in self._exposed:
@@ -100,7 +102,7 @@ class Recorder(DispatchMode):
     def note_read(self, tensor: Tensor, shares_memory: bool = False) -> None:
         """Notes that Python now knows what ``tensor`` holds."""
         if self.refusal is None and is_plain(tensor):
-            with without_modes():
+            with without_function_modes(), without_dispatch_modes():
                 contents, line = to_bytes(tensor), user_line()
                 self._append(Entry(None, [self._ref(tensor)], {}, contents, [], line))
                 if shares_memory:
@@ -113,7 +115,7 @@ class Recorder(DispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             try:
                 return self._dispatch(op, args, kwargs or {})
             except Exception as error:
@@ -196,8 +198,8 @@ class Recorder(DispatchMode):
     def _note_outputs(self, leaves: list[Any]) -> None:
         leaves = [self._reachable.get(id(leaf), leaf) for leaf in leaves]
         tensors = collect(leaves, Tensor)
-        if not all(map(is_plain, tensors)):
-            self.refuse("it returns a tensor that is not a dense CPU tensor")
+        if not all(is_plain(tensor) and type(tensor) is Tensor for tensor in tensors):
+            self.refuse("it returns a tensor that is not a plain, dense CPU tensor")
         elif odd := {type(x) for x in leaves if not isinstance(x, Tensor | Reachable)} - SCALARS:
             self.refuse(f"it returns a {odd.pop().__name__}, not tensors in tuples, lists or dicts")
         else:
@@ -227,7 +229,7 @@ class Recorder(DispatchMode):
         entries.append(entry)
         if len(entries) > MAX_OPERATORS:
             self.refuse(f"one call runs more than {MAX_OPERATORS:,} operators")
-            self.is_too_long = True
+            self.rules_out_trials = True
 
     def _describe(self, tree: Any) -> Any:
         return substitute(tree, (Tensor, float), self._describe_leaf)
@@ -300,5 +302,6 @@ class Recorder(DispatchMode):
         odd = next(tensor for tensor in tensors if not is_plain(tensor))
         if odd.is_meta:  # Autograd works out shapes with these; they hold no numbers.
             return
+        self.rules_out_trials = True
         kind = "a tensor that is not plain and dense" if odd.is_cpu else f"a {odd.device} tensor"
         self.refuse(f"{op} uses {kind}, and native code runs on dense CPU tensors only")

@@ -15,9 +15,9 @@ from ppl.compiler.graph import Node, Value
 from ppl.compiler.layout import dense_strides, row_axis
 from ppl.compiler.schedule import Kernel
 
-_WORTH_TILING = 2**15  # Elements.
+WORTH_TILING = 2**15  # Elements.
 _TILE_ELEMENTS = 2**13
-_MIN_TILE_ROWS = 16  # At least one vector.
+TILE_LANES = 16  # Tiles have a multiple of this many rows, so that each holds whole vectors.
 _WORTH_THREADS = 2**18  # Elements times nodes.
 
 
@@ -47,7 +47,7 @@ def tile(kernels: list[Kernel]) -> list[Stage]:
         if group and not (kernel.rows == group[0].rows and _follows_by_rows(kernel, makers)):
             stages += _stages(group)
             group, makers = [], {}
-        if kernel.rows < 2 * _MIN_TILE_ROWS:
+        if kernel.rows < 2 * TILE_LANES:
             stages.append(Stage([kernel]))
         else:
             group.append(kernel)
@@ -90,11 +90,11 @@ def _is_row_aligned(view: Value, axis: int) -> bool:
 
 def _stages(group: list[Kernel]) -> list[Stage]:
     largest = max((math.prod(kernel.domain) for kernel in group), default=0)
-    if largest < _WORTH_TILING:
+    if largest < WORTH_TILING:
         return [Stage([kernel]) for kernel in group]
     rows = group[0].rows
     fitting = min(_TILE_ELEMENTS * rows // largest, rows // 2)
-    tile_rows = max(fitting - fitting % _MIN_TILE_ROWS, _MIN_TILE_ROWS)
+    tile_rows = max(fitting - fitting % TILE_LANES, TILE_LANES)
     stage = Stage(group, rows // tile_rows, tile_rows)
     totals: list[Kernel] = []
     for kernel in group:

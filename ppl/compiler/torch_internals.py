@@ -1,7 +1,8 @@
 """Every private name of torch that the compiler depends on."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ __all__ = [
     "tree_unflatten",
 ]
 
+_NOTHING = nullcontext()
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 # The attributes that Tensor.register_hook and register_post_accumulate_grad_hook fill.
 GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -47,6 +49,7 @@ def is_transformed() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or torch.is_anomaly_enabled()
         or forward_ad._current_level >= 0
         or (torch._C._len_torch_function_stack() and not all(map(_selects_cpu, function_modes())))
     )
@@ -66,25 +69,35 @@ def module_hooks() -> list[object]:
     ]
 
 
+def registries() -> list[dict[Any, Any]]:
+    """The tables in which ``torch.distributions`` looks up functions that users may add."""
+    td = torch.distributions
+    return [td.kl._KL_REGISTRY, td.biject_to._registry, td.transform_to._registry]
+
+
 def validates_distributions() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
-class without_modes:
-    """Hides a block's own tensor code from function and dispatch modes."""
+without_function_modes = torch._C.DisableTorchFunction
 
-    def __enter__(self) -> None:
-        self._functions = torch._C.DisableTorchFunction()
-        self._functions.__enter__()
-        depth = torch._C._len_torch_dispatch_stack()
-        self._dispatch = torch._C._DisableTorchDispatch() if depth else None
-        if self._dispatch is not None:
-            self._dispatch.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        if self._dispatch is not None:
-            self._dispatch.__exit__(*error)
-        self._functions.__exit__(*error)
+def without_dispatch_modes() -> AbstractContextManager[None]:
+    """Hides a block from dispatch modes. Being C code, it cannot be cut in half by Ctrl-C."""
+    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+@contextmanager
+def keeping_mode_stacks() -> Iterator[None]:
+    """Removes the modes that Ctrl-C has left on torch's stacks in the block."""
+    functions, dispatches = len(function_modes()), torch._C._len_torch_dispatch_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_function_stack() > functions:
+            torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack() > dispatches:
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def is_plain(tensor: Tensor) -> bool:

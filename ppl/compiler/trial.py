@@ -3,7 +3,7 @@
 import operator
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,7 +81,7 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
     except Exception as error:
         raise CompileError(f"a trial call raised {type(error).__name__}: {error}") from error
     finally:
-        changed = snapshot.first_difference(Snapshot(snapshot.roots))
+        changed = snapshot.change()
         if changed is not None:
             restore()
         for recorder in reversed(recorders):
@@ -98,7 +98,7 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
             kind = shared if recorder.refusal.startswith(RESEEDING) else CompileError
             raise kind(recorder.refusal) from recorder.caught
     divergence = recorders[-1].divergence
-    line = f" (at {divergence[1]})" if divergence else _definition(snapshot.roots)
+    line = f" (at {divergence[1]})" if divergence else snapshot.place_of(changed or "random")
     if drew:
         raise CompileError(f"it draws random numbers outside torch's default generator{line}")
     if changed is not None:
@@ -116,43 +116,10 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
         )
 
 
-def _definition(roots: Sequence[object]) -> str:
-    code = getattr(roots[0], "__code__", None)
-    return f" (in the function at {code.co_filename}:{code.co_firstlineno})" if code else ""
-
-
 def record_twice(function: Function, arguments: Arguments, snapshot: Snapshot) -> Recorder:
     """A recording that a second call, at other draws and after any update, repeats exactly."""
     with trial(snapshot) as recorders:
         record(function, arguments, snapshot, recorders)
-        is_steady = snapshot.holds(snapshot.roots) or not snapshot.first_difference(
-            Snapshot(snapshot.roots)
-        )
-        if recorders[0].refusal is None and is_steady:
+        if recorders[0].refusal is None and snapshot.change() is None:
             record(function, arguments, snapshot, recorders, recorders[0].tape)
     return recorders[0]
-
-
-def accepts_tensors_for_floats(
-    function: Function, arguments: Arguments, snapshot: Snapshot
-) -> bool:
-    """Whether ``function`` gives the same result with scalar tensors for its varying floats."""
-    results = []
-    try:
-        for given in (Arguments(arguments.args, arguments.kwargs, {}), arguments):
-            with trial(snapshot) as recorders:
-                result = record(function, given, snapshot, recorders)
-                results.append([_comparable(leaf) for leaf in tree_flatten(result)[0]])
-    except CompileError:
-        return False
-    return len(results[0]) == len(results[1]) and all(map(_agree, *results))
-
-
-def _comparable(leaf: object) -> object:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _agree(a: object, b: object) -> bool:
-    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
-        return type(a) is type(b) and a == b
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.allclose(b, 1e-4, 1e-6, equal_nan=True)

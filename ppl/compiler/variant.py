@@ -31,8 +31,7 @@ class Variant:
         sources = {id(region.storage): region.source for region in snapshot.regions}
         self._feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
         used = {storage.source: storage for storage in tape.storages if storage.source is not None}
-        floats = [source for source in used if isinstance(source, tuple) and source[0] == "float"]
-        lowered = lower(tape, frozenset([*self._feeds, *floats]))
+        lowered = lower(tape, frozenset(self._feeds))
         self.random_reads, self.is_random = lowered.random_reads, KEY in lowered.inputs
         self.program = Program(lowered, [KEY, *self._feeds], hoist)
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
@@ -47,7 +46,7 @@ class Variant:
         self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
-        self._key = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.key = torch.zeros((), dtype=torch.int64, device="cpu")
         for source, address in self._addresses.items():
             self.program.bind(source, address)
 
@@ -88,7 +87,7 @@ class Variant:
         if self.program.reads_floats:
             outputs = self._new_outputs()  # noqa: F841 (the program writes to them)
             if self.is_random:
-                self.program.bind(KEY, self._key.data_ptr())
+                self.program.bind(KEY, self.key.data_ptr())
             self.program.calibrate()
 
     def _new_outputs(self) -> list[Tensor]:
@@ -98,11 +97,14 @@ class Variant:
             self.program.bind(("output", position), outputs[-1].data_ptr())
         return outputs
 
-    def call(self, snapshot: Snapshot) -> tuple[bool, Any]:
-        """Runs one step; gives whether it was committed, and its result."""
+    def call(self, snapshot: Snapshot, key: Tensor | None = None) -> tuple[bool, Any]:
+        """Runs one step; gives whether it was committed, and its result.
+
+        ``key`` is that of another program which has just rejected this call.
+        """
         program = self.program
         if self.is_random:
-            program.bind(KEY, self._key.random_().data_ptr())
+            program.bind(KEY, (self.key.random_() if key is None else key).data_ptr())
         outputs = self._new_outputs()
         if not program.run(1):
             return False, None

@@ -96,16 +96,17 @@ class Watch:
 
     def save(self) -> Callable[[], None]:
         """Returns a function that puts back what the watched objects hold now."""
-        saved = [
-            (holder, _save(holder)) for holder in self.holders if id(holder) not in self.shared
-        ]
+        saved = [(holder, _save(holder)) for holder in self.holders]
         memories = [(tensor, tensor.data) for tensor in self.tensors]
         arrays = [(array, array.copy()) for array in self.arrays if array.flags.writeable]
         entries = list(map(dict.get, self._spaces, self._names, repeat(ABSENT)))
 
         def restore() -> None:
             for holder, contents in saved:
-                _restore(holder, contents)
+                if id(holder) in self.shared:
+                    holder.update(contents)
+                else:
+                    _restore(holder, contents)
             for tensor, memory in memories:
                 if tensor.data_ptr() != memory.data_ptr():
                     tensor.data = memory

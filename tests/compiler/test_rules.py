@@ -97,6 +97,15 @@ EXACT = {
     "reduce": lambda a, b: [a.sum(), a.cumsum(0), a.max(), a.argmin(), a.any(), a.count_nonzero()],
     "bools": lambda a, b: [(a > 0) + (b > 1), (a > 0) * (b > 1), (a > 0).max(), (a > b).sum()],
     "casts": lambda a, b: [a.bool(), a.to(torch.int8), a.long(), (a * 0.75).int(), a.double()],
+    "search": lambda a, b: [
+        (a > 0).nonzero(),
+        (a[:, None] > b).nonzero(),
+        a[a > b],
+        torch.bucketize(a, torch.tensor([-1.5, 0.0, 4.0])),
+        torch.tril_indices(4, 3, -1),
+        torch.triu_indices(2, 5, 1),
+        *a.aminmax(),
+    ],
     "create": lambda a, b: [
         torch.arange(9, 0, -2),
         torch.arange(0, 1, 0.25),
@@ -135,6 +144,24 @@ def test_integers_and_bools(name, dtype):
     a = torch.randint(-9 * dtype.is_signed, 9, (19,), dtype=dtype)
     b = torch.tensor([3, -2, 1, -1, 7] * 4)[1:].to(dtype)
     torch.testing.assert_close(jit(EXACT[name], strict=True)(a, b), EXACT[name](a, b))
+
+
+def test_in_place_forms_round_only_their_result():
+    def function(x, counts):
+        quotients = counts.clone().div_(300 + counts.long(), rounding_mode="floor")
+        return x.clone().sub_(x.double() + 1e-9), quotients
+
+    args = torch.ones(3), torch.tensor([-100, 50], dtype=torch.int8)
+    torch.testing.assert_close(jit(function)(*args), function(*args), rtol=1e-5, atol=0)
+
+
+def test_foreach_turn_sees_what_an_earlier_one_wrote():
+    def function(x):
+        pair = [x.clone(), x + 1]
+        torch._foreach_add_(pair, pair[::-1])
+        return torch.cat(pair)
+
+    assert jit(function)(torch.ones(1)).tolist() == [3, 5]
 
 
 def test_non_finite_operands():
@@ -178,10 +205,7 @@ def test_density_and_divergence(name):
             td.kl_divergence(family(a, b), family(a + 0 * b, b)),
         ]
     )
-    compiled = jit(function)
-    torch.testing.assert_close(compiled(*inputs), function(*inputs))
-    assert compiled.report.compiled
-    assert set(compiled.report.torch_operators) <= {"aten.nonzero.default"}  # On counts alone.
+    torch.testing.assert_close(jit(function, strict=True)(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize(

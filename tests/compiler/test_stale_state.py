@@ -5,10 +5,12 @@ import collections
 import copy
 import enum
 import io
+import math
 import operator
 import os
 import pickle
 import queue
+import re
 import sys
 import threading
 import types
@@ -243,6 +245,38 @@ def keys_of_a_dict_argument(patch):
 
 
 @case
+def forward_replaced_on_an_instance(patch):
+    class Network(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    network = Network()
+    yield lambda: network(X)
+    yield from [(), ()]
+    network.forward = torch.neg
+    yield ()
+
+
+@case
+def registered_divergence(patch):
+    config, special = Box(), type("Special", (dist.Normal,), {})
+    patch.setitem(
+        torch.distributions.kl._KL_REGISTRY, (special, special), lambda p, q: p.loc * config.scale
+    )
+    yield lambda: dist.kl_divergence(special(X, 1.0), special(X, 1.0))
+    for config.scale in (1.0, 1.0, 2.0):
+        yield ()
+
+
+@case
+def attribute_of_an_argument(patch):
+    yield lambda x: x * x.scale
+    y = X + 1
+    for y.scale in (1.0, 1.0, 2.0):
+        yield (y,)
+
+
+@case
 def autocast_dtype(patch):
     yield lambda: X[:, None] @ X[None]
     for dtype in (torch.bfloat16, torch.bfloat16, torch.float16):
@@ -308,6 +342,17 @@ def writes_under_an_array():
     return lambda: tensor.add_(1) * float(view.sum())
 
 
+def writes_to_the_store():
+    name = f"total_{len(ppl.get_param_store())}"
+    ppl.param(name, torch.zeros(()))
+
+    def function():
+        ppl.get_param_store()[name] = ppl.param(name).detach() + 1
+        return ppl.param(name).detach() * 1
+
+    return function
+
+
 def applies_python():
     tensor = torch.ones(3)
     return lambda: tensor.apply_(lambda number: 2 * number) * 1
@@ -322,6 +367,7 @@ def applies_python():
         takes_from_a_queue,
         reads_a_stream,
         writes_under_an_array,
+        writes_to_the_store,
         applies_python,
     ],
 )
@@ -422,7 +468,7 @@ def test_reason_names_the_state_that_keeps_changing():
     fast = jit(lambda: X * box.scale)
     for box.scale in range(12):
         fast()
-    assert "'scale' keeps changing" in fast.report.reason
+    assert re.search(r"'scale' .*test_stale_state.py:\d+\) keeps changing", fast.report.reason)
 
 
 def test_large_array_in_reach_is_not_checked_at_every_call():
@@ -489,3 +535,68 @@ def test_copies_of_a_compiled_function():
         twin.bias += 1
         torch.testing.assert_close(twin.fast(X), network(X) + 1)
     assert copy.deepcopy(doubled) is doubled
+
+
+def test_float_that_starts_near_zero_keeps_its_branch():
+    fast = jit(lambda s: X * (1 + s) if isinstance(s, float) else X * 1)
+    for s in (0.0, 1e-8, 2e-8, 50.0):
+        torch.testing.assert_close(fast(s), X * (1 + s))
+
+
+def test_one_float_may_stay_a_float_while_another_varies():
+    fast = jit(lambda a, b: X * torch.tensor(a) * math.exp(b))
+    for step in range(25):
+        torch.testing.assert_close(
+            fast(step / 20, float(step > 3)), X * step / 20 * math.e ** (step > 3)
+        )
+    assert fast.report.compilations == 3
+
+
+def test_shapes_that_seldom_come_are_not_compiled():
+    fast = jit(torch.sum)
+    assert [fast(torch.ones(size)) for size in range(2, 40)] == list(range(2, 40))
+    assert fast.report.compilations == 4
+    for _ in range(10):
+        fast(torch.ones(39))
+    assert fast.report.compiled
+
+
+def test_reflection_on_an_instance_stays_within_it():
+    class Model:
+        def __call__(self):
+            return X * getattr(self, "".join(["sca", "le"]), 1.0)
+
+    model = Model()
+    fast = jit(model, strict=True)
+    for model.scale in (1.0, 1.0, 2.0):
+        assert torch.equal(fast(), X * model.scale)
+
+
+def test_conjugate_view_is_not_taken_for_its_base():
+    fast, z = jit(lambda z: z.imag * 2), torch.tensor([1 + 2j])
+    assert [fast(z.imag + 0j + z).item(), fast(z).item(), fast(z.conj()).item()] == [4, 4, -4]
+
+
+def test_equal_handlers_around_each_step_share_a_program():
+    svi = fit_of(lambda: ppl.factor("gain", ppl.param("weight", torch.zeros(()))))
+    for _ in range(5):
+        with ppl.poutine.scale(scale=2.0):
+            svi.step()
+    assert svi.compile_report.compilations == 1
+
+
+def test_branch_on_data_in_a_function_that_draws():
+    def function(x):
+        noise = torch.rand(())
+        return noise + 10 if x.sum() > 0 else noise
+
+    streams = []
+    for warm_up in ([], [X, -X]):
+        fast = jit(function)
+        for x in warm_up:
+            fast(x)
+        torch.manual_seed(0)
+        streams.append(torch.stack([fast(x) for x in (X, -X) * 10]))
+        assert fast.report.compilations == 2
+    assert torch.equal(*streams)
+    assert (streams[0] // 10).tolist() == [1, 0] * 10

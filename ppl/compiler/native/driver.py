@@ -39,6 +39,13 @@ class Plan(IntEnum):
     END = 9
 
 
+class Failure(IntEnum):
+    """The bits of ``Plan.FAILED``: why a step was rejected."""
+
+    BY_CHANCE = 1
+    FOR_ANY_DRAWS = 2
+
+
 class Tiles(IntEnum):
     """The words of the table of a tiled stage."""
 

@@ -9,19 +9,20 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ppl.compiler.arithmetic import identity
-from ppl.compiler.graph import Node, Value
+from ppl.compiler.graph import RANDOM, Node, Value
 from ppl.compiler.layout import Shape, dense_strides, row_axis
+from ppl.compiler.memory import CACHE_LINE
 from ppl.compiler.native import samplers, special  # noqa: F401 (registers routines)
 from ppl.compiler.native.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
+from ppl.compiler.native.driver import Failure
 from ppl.compiler.native.loops import plan_nest
 from ppl.compiler.native.serial import ALGORITHMS
 from ppl.compiler.schedule import Kernel
 from ppl.compiler.tiling import Stage, folds_rows
 
 _WORTH_INLINING = 256  # Elements.
-_CACHE_LINE = 64  # Bytes.
 _WORTH_PREFETCHING = 2**18  # Elements.
-_GATHERS_AHEAD = 8  # Rows.
+_GATHERS_AHEAD = 8  # Rows: fewer than the MAX_LANES words by which the arena is padded.
 # Routines that are short enough to write out in a hot loop.
 _INLINED = frozenset({"exp", "log", "log1p", "expm1", "tanh", "random_bits", "uniform", "normal"})
 
@@ -43,6 +44,10 @@ def write_kernel(
     """Adds a kernel to ``module``, and gives its name and the layout of its table."""
     writer = _Writer(module, kernel, stage, in_arena, external)
     return module.define(writer.function, writer.write()), list(writer.slots)
+
+
+def _failure(guard: Node) -> Failure:
+    return Failure.BY_CHANCE if guard.varies & RANDOM else Failure.FOR_ANY_DRAWS
 
 
 class _Writer:
@@ -68,9 +73,9 @@ class _Writer:
             self.bounds[axis] = start, stop
         self.indices: dict[int, Reg] = {}
         self.values: dict[object, Reg] = {}
-        self.carried: list[Var] = []
         self.accumulators: dict[Node, Var] = {}
-        self.failed = Var(self.function.constant(False, BOOL, self.width))
+        kinds = sorted({_failure(node) for node in kernel.nodes if node.op == "guard"})
+        self.failed = {kind: Var(self.function.constant(False, BOOL, self.width)) for kind in kinds}
         # A row shorter than a vector has idle lanes. A longer one ends with a vector that
         # overlaps the one before, whose repeated lanes must not count twice.
         self.present: Reg | None = None
@@ -85,10 +90,11 @@ class _Writer:
             name, *sizes = first.attr
             ALGORITHMS[name](self._base(first), *(self._base(a.node) for a in first.args), *sizes)
             return self.function.constant(0)
-        if any(node.op == "guard" for node in self.kernel.nodes):
-            self.carried.append(self.failed)
         self._nest(0)
-        return self.failed.value.any().cast(I64)
+        failures = self.function.constant(0)
+        for kind, failed in self.failed.items():
+            failures = failures | failed.value.any().cast(I64) * int(kind)
+        return failures
 
     def _nest(self, depth: int) -> None:
         """Writes everything inside the first ``depth`` loops."""
@@ -118,7 +124,7 @@ class _Writer:
         """Yields at each place where the body of the loop over ``axis`` belongs."""
         start, stop = self.bounds[axis]
         step = self.width if axis == len(self.domain) - 1 else 1
-        variables = [*self.carried, *self.accumulators.values()]
+        variables = [*self.failed.values(), *self.accumulators.values()]
         remainder, counted = self.domain[axis] % step, self.counted
         # A light body is written twice, to keep the mask out of the loop.
         is_peeled = remainder and self.is_light and isinstance(stop, int)
@@ -201,13 +207,13 @@ class _Writer:
     def _prefetch(self, view: Value, position: Reg) -> None:
         """Starts loading the vector at ``position``, if it is part of a large array."""
         if math.prod(view.node.shape) >= _WORTH_PREFETCHING and view.strides[-1] == 1:
-            base, line = self._base(view.node, view.offset), _CACHE_LINE // view.dtype.itemsize
+            base, line = self._base(view.node, view.offset), CACHE_LINE // view.dtype.itemsize
             for lane in range(0, min(self.width, self.domain[-1]), line):
                 self.function.prefetch(base, position + lane, view.dtype)
 
     def _gather(self, source: Value, offsets: Value) -> Reg:
         position = self._position(source.strides)
-        if offsets.strides == (1, 0) and offsets.node in self.in_arena:  # The arena is padded.
+        if offsets.strides == (1, 0) and offsets.node in self.in_arena:
             row = self.indices[0] + _GATHERS_AHEAD
             later = self.function.load(self._base(offsets.node, offsets.offset), row)
             self._prefetch(source, position + later)
@@ -233,7 +239,8 @@ class _Writer:
         args = [self._read(arg) for arg in self._operands(node)]
         if op == "guard":
             bad = ~args[0] if self.present is None else ~args[0] & self.present
-            self.failed.value = self.failed.value | bad
+            failed = self.failed[_failure(node)]
+            failed.value = failed.value | bad
             return
         if op == "scatter":
             self._scatter(node, *args)

@@ -8,10 +8,9 @@ from ppl.compiler.memory import MAX_LANES
 from ppl.compiler.native.builder import ROUTINES
 from ppl.compiler.native.engine import vector_bytes
 from ppl.compiler.schedule import Kernel
+from ppl.compiler.tiling import TILE_LANES, WORTH_TILING
 
 _FEW_NODES = 6
-_CACHED_ELEMENTS = 2**15
-_TILE_LANES = 16  # Tiles have a multiple of this many rows.
 
 
 class Nest(NamedTuple):
@@ -41,9 +40,9 @@ def plan_nest(kernel: Kernel, is_tiled: bool) -> Nest:
     if not (is_light and folds):
         return Nest(order, native, is_light)
     # Several registers hide the latency of a running sum.
-    width = min(4 * native, _TILE_LANES if cuts_last else MAX_LANES)
+    width = min(4 * native, TILE_LANES if cuts_last else MAX_LANES)
     sums_columns = all(last - 1 in fold and last not in fold for fold in folds)
-    is_cached = math.prod(domain[-2:]) <= _CACHED_ELEMENTS
+    is_cached = math.prod(domain[-2:]) <= WORTH_TILING
     if sums_columns and (is_cached or (is_tiled and row_axis(domain) == last - 1)):
         order[-2:] = last, last - 1  # Down one strip of columns at a time.
     return Nest(order, width, is_light)

@@ -8,6 +8,7 @@ from ppl.compiler.rules import (  # noqa: F401 (importing a module registers its
     linear_algebra,
     random,
     reductions,
+    searching,
 )
 from ppl.compiler.rules.table import CONTEXT, find_rule
 

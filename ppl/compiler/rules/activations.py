@@ -124,7 +124,7 @@ def elu_backward(
     grad: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
 ) -> Value:
     slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
-    return grad * (x <= 0).where(slope * input_scale, scale)
+    return grad * (x > 0).where(scale, slope * input_scale)
 
 
 def _gelu_gate(x: Value, approximate: str) -> tuple[Value, Value]:
@@ -160,6 +160,12 @@ def _below_peak(x: Value, axes: Sequence[int]) -> Value:
 def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     weights = _below_peak(x, axes_of(x, dim)).exp()
     return weights / _total(weights, axes_of(x, dim))
+
+
+@pointwise(aten._safe_softmax)
+def safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    is_empty = reduce("and", x.eq(-math.inf), axes_of(x, dim), keepdim=True)
+    return is_empty.where(0, softmax(x, dim, False))
 
 
 @pointwise(aten._log_softmax)

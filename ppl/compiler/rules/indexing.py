@@ -8,7 +8,7 @@ import torch
 from ppl.compiler.arithmetic import Number
 from ppl.compiler.graph import Node, Value, constant, iota, require
 from ppl.compiler.layout import Layout, Shape, broadcast
-from ppl.compiler.primitives import gather, reduce, scatter
+from ppl.compiler.primitives import gather, scatter
 from ppl.compiler.rules.table import as_value, aten, lowers, result
 
 Indices = Sequence[Value | None]
@@ -285,14 +285,3 @@ def repeat(x: Value, repeats: Sequence[int]) -> Value:
     shape = tuple(n for pair in zip(repeats, x.shape, strict=True) for n in pair)
     strides = tuple(n for stride in x.strides for n in (0, stride))
     return Value(x.node, shape, strides, x.offset).reshape(result().layout.shape)
-
-
-@lowers(aten.searchsorted.Tensor)
-def searchsorted(
-    edges: Value, x: Value, right: bool = False, side: str | None = None, **options: Any
-) -> Any:
-    if options.get("sorter") is not None or edges.dtype != x.dtype or edges.shape[-1] > 64:
-        return NotImplemented
-    edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
-    passed = ~(edges > x) if right or side == "right" else ~(edges >= x)
-    return reduce("add", passed.cast(torch.int64), [passed.ndim - 1])

@@ -129,6 +129,11 @@ _register_extremum("max")
 _register_extremum("min")
 
 
+@lowers(aten.aminmax)
+def aminmax(x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
+    return [reduce(op, x, axes_of(x, dim), keepdim) for op in ("min", "max")]
+
+
 def _running(op: str) -> Callable[..., Value]:
     def rule(x: Value, dim: int, dtype: Any = None) -> Any:
         if x.dtype == torch.bool:

@@ -24,6 +24,7 @@ class Context(Protocol):
     """What a rule may ask of the lowering that runs it."""
 
     result: Ref  # The first tensor that the operator gave when it was recorded.
+    is_in_place: bool  # Whether that tensor was given, by ``out=`` or as the first argument.
 
     def random_bits(self, shape: Shape) -> Value:
         """Fresh, independent 64-bit words."""
@@ -52,7 +53,10 @@ def pointwise(*ops: OpOverload | OpOverloadPacket) -> Callable[[_R], _R]:
     def register(rule: _R) -> _R:
         @lowers(*ops)
         def promoting(*args: Any, **kwargs: Any) -> Any:
-            dtype = result().dtype
+            dtype, tensors = result().dtype, [arg for arg in args if isinstance(arg, Value)]
+            if CONTEXT.get().is_in_place and any(tensor.dtype != dtype for tensor in tensors):
+                operands = promote(*tensors)[0].dtype  # Torch rounds only the result to its place.
+                dtype = operands if operands.is_floating_point == dtype.is_floating_point else dtype
             if args[0] is not None and not isinstance(args[0], Value):
                 args = (constant(args[0], dtype), *args[1:])
             return rule(*(a.cast(dtype) if isinstance(a, Value) else a for a in args), **kwargs)
