@@ -13,10 +13,11 @@ from torch.distributions.constraints import Constraint
 
 from ppl import distributions as dist
 from ppl import poutine, settings
+from ppl.distributions.masking import parameter_of
 from ppl.params import get_param_store, param_with_module_name
 from ppl.params.names import DIVIDER
 from ppl.params.values import InitialValue
-from ppl.poutine.observations import as_mask, as_observation, as_tensor, parameter_of
+from ppl.poutine.observations import as_mask, as_observation, as_tensor
 from ppl.poutine.plate_messenger import PlateMessenger
 from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, evaluate, new_message
 from ppl.poutine.util import enable_validation

@@ -62,7 +62,7 @@ def plate_shape(site: Message) -> tuple[int, ...]:
 
 def unwrap(fn: Any) -> Any:
     """Strips the wrappers that change only the shape or the mask of a distribution."""
-    while _is_wrapper(type(fn)):
+    while _is_wrapper(fn.__class__):
         fn = fn.base_dist
     return fn
 

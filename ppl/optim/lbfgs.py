@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppl.optim.gradients import grad_or_zeros
 from ppl.optim.optimizers import NamedOptim
-from ppl.optim.wrapped import grad_or_zeros
 
 
 class LBFGS(NamedOptim):

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ppl.compiler.reach import Opaque
 from ppl.optim import nested, rules, wrapped
 from ppl.optim.clipping import Clipping
+from ppl.optim.gradients import all_finite, grad_or_zeros, regradient
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.optim.rule_state import RuleState, update_together
 from ppl.optim.torch_rule import TorchRule
@@ -28,7 +28,6 @@ from ppl.params.names import (
     normalize_param_name,
     user_param_name,
 )
-from ppl.util import user_stacklevel
 
 __all__ = ["PyroOptim"]
 
@@ -114,8 +113,8 @@ class PyroOptim:
         # A closure has yet to compute the gradients, so their absence means nothing.
         has_closure = any(map(callable, (*args, *kwargs.values())))
         leaves = [leaf for leaf in dict.fromkeys(params) if has_closure or leaf.grad is not None]
-        grads = [wrapped.grad_or_zeros(leaf) for leaf in leaves]
-        if has_closure or _all_finite(leaves, grads):
+        grads = [grad_or_zeros(leaf) for leaf in leaves]
+        if has_closure or all_finite(leaves, grads):
             self.update(leaves, grads, *args, **kwargs)
 
     def prepare(self, params: Iterable[Tensor]) -> None:
@@ -142,7 +141,7 @@ class PyroOptim:
         entries = [self._entries[id(param)] for param in params]
         optimizers = [entry.optimizer for entry in entries]
         if self._rule is not None and (args or kwargs):
-            grads = _regradient(params, *args, **kwargs)
+            grads = regradient(params, *args, **kwargs)
         with torch.no_grad():
             grads = [entry.clipping(grad) for entry, grad in zip(entries, grads, strict=True)]
             if self._rule is not None:
@@ -301,29 +300,6 @@ def _options_for(source: Options, name: str) -> Mapping[str, Any]:
             f"for {name!r}."
         )
     return options
-
-
-def _all_finite(params: Sequence[Tensor], grads: Sequence[Tensor]) -> bool:
-    for param, grad in zip(params, grads, strict=True):
-        if not (grad.coalesce().values() if grad.is_sparse else grad).isfinite().all():
-            name = get_param_store().param_name(param)
-            warnings.warn(
-                "The optimizer skipped an update: the gradient is not finite for "
-                + (f"parameter {name!r}." if name else f"a tensor of shape {tuple(param.shape)}."),
-                RuntimeWarning,
-                stacklevel=user_stacklevel(),
-            )
-            return False
-    return True
-
-
-def _regradient(params: Sequence[Tensor], closure: Callable[[], Any]) -> list[Tensor]:
-    """The gradients that ``closure``, as taken by torch's ``step``, computes."""
-    for param in params:
-        param.grad = None
-    with torch.enable_grad():
-        closure()
-    return [wrapped.grad_or_zeros(param) for param in params]
 
 
 def _forget(owner: "weakref.ref[PyroOptim]", key: int, _: object) -> None:

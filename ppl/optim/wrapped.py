@@ -8,19 +8,15 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from ppl.optim.gradients import grad_or_zeros
 
 
 def alias(param: Tensor) -> Tensor:
     """A new leaf that shares the memory of ``param``."""
     return param.detach().requires_grad_(param.requires_grad)
-
-
-def grad_or_zeros(param: Tensor) -> Tensor:
-    """The gradient of ``param``, where having none counts as zero."""
-    return torch.zeros_like(param) if param.grad is None else param.grad
 
 
 def step_all(

@@ -4,7 +4,6 @@ import contextlib
 import dis
 import weakref
 from collections import deque
-from collections.abc import Hashable
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -30,7 +29,7 @@ _FINGERPRINTS_KEPT = 8
 
 # By the id of a leaf, until it is freed. It is kept out of the store, where a compiled step would
 # take it for state of the program.
-_CHECKED: dict[int, deque[Hashable]] = {}
+_CHECKED: dict[int, deque[object]] = {}
 
 
 def new_shape(initial: Any, leaf: Tensor) -> tuple[int, ...] | None:
@@ -64,7 +63,7 @@ def remember(initial: Any, leaf: Tensor) -> bool:
     return True
 
 
-def _fingerprint(initial: object) -> Hashable:
+def _fingerprint(initial: object) -> object:
     """A function's code and the sizes that it reads, or None if a call may have an effect."""
     if type(initial) is not FunctionType or (read := _names_read(initial.__code__)) is None:
         return None

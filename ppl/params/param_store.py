@@ -124,10 +124,6 @@ class ParamStoreDict(ModuleRegistry):
             if contents.names.get(id(entry.leaf)) == name
         ]
 
-    def named_buffers(self) -> list[tuple[str, Tensor]]:
-        """The persistent buffers of the live modules that have run."""
-        return list(self._contents.live_buffers().items())
-
     def param_name(self, p: Tensor) -> str | None:
         """The name of an unconstrained leaf, or None if it is not in the store."""
         return self._contents.names.get(id(p))

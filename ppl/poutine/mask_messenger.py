@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from ppl.distributions.masking import parameter_of
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.observations import as_mask, combine_masks, parameter_of
+from ppl.poutine.observations import as_mask, combine_masks
 from ppl.poutine.runtime import Message
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints
 
 from ppl import distributions as dist
+from ppl.distributions.masking import parameter_of
 
 Mask = Tensor | bool | None
 
@@ -127,18 +128,6 @@ def _kind(fn: Distribution) -> str:
     if isinstance(support, constraints.integer_interval) and not hasattr(base, "total_count"):
         return "category"
     return "count"
-
-
-def parameter_of(fn: object) -> Tensor:
-    """A floating-point tensor with the dtype and device that ``fn`` computes in."""
-    pending = [fn]
-    for distribution in pending:
-        for value in getattr(distribution, "__dict__", {}).values():
-            if isinstance(value, Tensor) and value.is_floating_point():
-                return value
-            if isinstance(value, Distribution) and value not in pending:
-                pending.append(value)
-    return torch.empty(())
 
 
 def as_mask(name: str, mask: Any) -> Tensor | bool:

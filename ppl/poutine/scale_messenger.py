@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from ppl import settings
+from ppl.distributions.masking import parameter_of
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.observations import as_tensor, parameter_of
+from ppl.poutine.observations import as_tensor
 from ppl.poutine.runtime import Message, get_mask
 
 
