@@ -22,9 +22,10 @@ def test_quickstart_agrees_with_least_squares(monkeypatch, capsys):
     groups = np.eye(6)[(penguins.species + penguins.sex).factorize()[0]]
     design = np.column_stack([penguins.flipper_length_mm / 10, groups])
     slope = np.linalg.lstsq(design, penguins.body_mass_g / 1000)[0][0]
-    mean, sd = map(float, re.search(r"flipper\)\s+(\S+)\s+(\S+)", output).groups())
-    assert "compiled" in output
-    assert mean == pytest.approx(slope, abs=sd / 2)
+    estimates = re.findall(r"^slope\s+(\S+)\s+(\S+)", output, re.MULTILINE)
+    assert len(estimates) == 2 and "compiled" in output and "rustworthy" in output
+    for mean, sd in estimates:
+        assert float(mean) == pytest.approx(slope, abs=float(sd) / 2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """A guide that is being fitted to a problem: how it starts, trains and is drawn from."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from ppl.workflow.problem import Problem
 from ppl.workflow.training import Schedule, Trainer, default_optimizer
 
 _MAX_SEARCHED_PARAMS = 500
+_MAX_COMPACT = 5000
 _MAX_ENTRIES_IN_DENSITY = 5_000_000
 
 
@@ -60,6 +62,7 @@ class Approximation:
             self.guide = choices.guide(problem.model) if given is None else given
         elif problem.structure.size("latent"):
             self.guide = WhitenedNormal(problem.model, problem.start)
+            self.guide.path_derivative = choices.loss is None
         if isinstance(self.guide, AutoGuide):
             self.guide(*args, **kwargs)
         elif self.guide is no_guide and not (problem.params or problem.summed):
@@ -67,13 +70,13 @@ class Approximation:
                 "There is nothing to fit: the model has no latent site and no parameter. Declare "
                 "an unknown with ppl.sample(name, prior) or ppl.param(name, start)."
             )
-        loss = problem.elbo(choices.guide is None) if choices.loss is None else choices.loss
+        loss = problem.elbo() if choices.loss is None else choices.loss
         optim = default_optimizer() if choices.optim is None else choices.optim
         svi = SVI(problem.model, self.guide, optim, loss)
         # A minibatch's noise makes the optimizer slow to forget where it has been.
         schedule = Schedule()
         schedule.window *= min(math.ceil(math.sqrt(problem.batches) / 4), 16)
-        if choices.optim is not None or (choices.guide is None and not problem.params):
+        if choices.optim is not None:
             schedule.calm_needed = 2
         self.trainer = Trainer(svi, problem, schedule, tunes=choices.optim is None)
 
@@ -122,11 +125,18 @@ class Approximation:
         if isinstance(self.guide, WhitenedNormal):
             if self.guide.family == "full rank":
                 best = search.add_correlations(self.density, best)
-            self.guide.set_frame(torch.from_numpy(best.loc), torch.from_numpy(best.scale))
-        if self._searched_params:
+            self.guide.start_at(torch.from_numpy(best.loc), torch.from_numpy(best.scale))
+        schedule = self.trainer.schedule
+        if self.problem.batches == 1:
+            schedule.window = self.density.affordable(0.04, 200, 1500)
+        if self.choices.optim is None and len(self._searched_params) == len(self.problem.params):
+            # All that is left is near its optimum, where whitened gradients are about 1. One huge
+            # one, from the neck of a funnel, would throw Adam far and then stall it.
             settled = frozenset(map(normalize_param_name, self.problem.params.values()))
-            self.trainer.svi.optim = default_optimizer(settled)
-            self.trainer.schedule.calm_needed = 2
+            limit = None if self.choices.loss else 30 * math.sqrt(self.problem.batches)
+            self.trainer.svi.optim = default_optimizer(settled, limit)
+            # No search finds the correlations of a low-rank guide, which are slow to learn.
+            schedule.calm_needed = 5 if getattr(self.guide, "family", None) == "low rank" else 2
 
     def guide_values(self) -> Values:
         """One draw of the model's sites that the guide has."""
@@ -135,21 +145,36 @@ class Approximation:
         sites = value_sites(guide.get_trace(*problem.args, **problem.kwargs))
         return {name: x["value"] for name, x in sites.items() if name in problem.structure.sites}
 
-    def complete(self, values: Values) -> Values:
-        """Adds to one draw the sites that follow from it."""
-        problem, structure = self.problem, self.problem.structure
-        names = structure.names("latent", "discrete", "deterministic")
+    def complete(self, values: Values, names: Sequence[str]) -> Values:
+        """The named sites of one draw, which the model supplies where ``values`` lacks them."""
+        problem = self.problem
+        names = [name for name in names if name not in problem.partial]
         if any(name not in values for name in names):
             model = problem.on_all_rows(problem.model)
             if problem.summed:
                 model = with_discrete_posterior(model, values, problem.nesting)
             sites = value_sites(trace_at(model, values, problem.args, problem.kwargs))
             values = {name: site["value"] for name, site in sites.items()}
-        return {name: values[name] for name in names if name not in problem.partial}
+        return {name: values[name] for name in names}
 
-    def sample(self, count: int) -> Values:
-        size = self.problem.structure.size()
-        return for_each_draw(lambda _: self.complete(self.guide_values()), {}, count, size)
+    def sample(self, count: int, names: Sequence[str]) -> Values:
+        size = self.work(names)
+        return for_each_draw(lambda _: self.complete(self.guide_values(), names), {}, count, size)
+
+    def work(self, names: Sequence[str]) -> int:
+        """The number of entries that one draw of the named sites touches."""
+        structure = self.problem.structure
+        is_direct = self.choices.guide is None and set(names) <= set(structure.names("latent"))
+        return structure.size("latent") if is_direct else structure.size()
+
+    def compact_sites(self, *kinds: str) -> list[str]:
+        """The sites of these kinds, and the deterministic ones of which many draws are cheap."""
+        return [
+            name
+            for name, site in self.problem.structure.sites.items()
+            if site.kind in kinds
+            or (site.kind == "deterministic" and math.prod(site.shape) <= _MAX_COMPACT)
+        ]
 
 
 def _check_same_latents(fitted: Structure, present: Structure) -> None:
@@ -161,6 +186,6 @@ def _check_same_latents(fitted: Structure, present: Structure) -> None:
         )
         if old != new:
             raise ValueError(
-                f"Cannot resume: with these arguments, site {name!r} is new, missing, or has another "
-                "shape or other labels. Use the fitted model and groups, or start a new ppl.fit."
+                f"Cannot resume: with these arguments, site {name!r} is new, missing, or has "
+                "another shape or other labels. Use the fitted groups, or start a new ppl.fit."
             )

@@ -26,7 +26,7 @@ _MAX_LATENTS_FOR_KHAT = 1000
 _MAX_LATENTS_FOR_CHAINS = 20_000
 # The error allowed in a mean, in sds, and in an sd, as a share. Short chains see less of it
 # where k-hat says that the fit misses a tail.
-_TOLERANCE, _TOLERANCE_WITH_HEAVY_TAIL = 0.25, 0.2
+_TOLERANCE, _TOLERANCE_WITH_HEAVY_TAIL = 0.2, 0.17
 _USE_NUTS = "Sample with ppl.infer.NUTS, or measure the error with fit.check_against_nuts()."
 _HOLD_OUT = "Judge it by its predictions of held-out data, or compare with NUTS on a subset."
 
@@ -98,8 +98,12 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
     density, structure = fitted.density, fitted.problem.structure
     size = structure.size("latent")
     count = min(4000, max(20_000_000 // max(size, 1), 200))
-    draws = fitted.sample(count)
-    if points := [n for n in structure.names("latent") if (draws[n] == draws[n][0]).all()]:
+    # A site that is computed from discrete ones is as noisy as they are.
+    names = structure.names("latent")
+    draws = fitted.sample(
+        count, names if structure.names("discrete") else fitted.compact_sites("latent")
+    )
+    if points := [n for n, x in draws.items() if n in names and x.numel() and (x == x[0]).all()]:
         reason = f"its guide gives {points[0]!r} one value and no spread, so k-hat means nothing."
         return math.nan, _Finding(False, reason, "Leave out guide= to get a posterior.")
 
@@ -121,7 +125,9 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
     if flat is None or density is None:
         return khat, _Finding(True, "its importance weights are nearly even.", "Use the results.")
     positions = flat.cpu().double().numpy()
-    positions = positions[np.isfinite(positions).all(1)]
+    positions = positions[(np.abs(positions) < 1e150).all(1)]
+    if len(positions) < 0.9 * count or not positions.std(0).all():
+        return khat, _Finding(False, "its draws overflow, or lie at a bound.", _USE_NUTS)
     return khat, (
         _rival_mode(fitted, density, positions, notes)
         or _compare_with_chains(fitted, density, positions, draws, tolerance)
@@ -208,16 +214,16 @@ def _compare_with_chains(
 ) -> _Finding:
     problem, space = fitted.problem, density.space
     assert space is not None
-    walk = chains.walk(density, positions) if len(positions) > 100 else None
+    walk = chains.walk(density, positions)
     if walk is None:
         return _Finding(False, "the model is undefined at many of its draws.", _USE_NUTS)
 
     def sites_at(draw: Values) -> Values:
         values = space.constrain(draw["flat"], problem.args, problem.kwargs)
-        return values if problem.structure.names("discrete") else fitted.complete(values)
+        return fitted.complete(values, list(draws))
 
     flat = torch.from_numpy(walk.positions).to(space.position).flatten(0, 1)
-    moved = for_each_draw(sites_at, {"flat": flat}, len(flat), problem.structure.size())
+    moved = for_each_draw(sites_at, {"flat": flat}, len(flat), fitted.work(list(draws)))
     entries = sum(values[0].numel() for values in moved.values())
     # The largest of many noisy errors is large by chance.
     allowance = max(math.sqrt(2 * math.log(2 * entries)) - 1.5, 0)
@@ -260,7 +266,7 @@ def _errors(own: Tensor, walked: Tensor, allowance: float) -> tuple[Tensor, Tens
     noise = allowance / math.sqrt(walked.shape[1])  # The chains are independent.
     errors = torch.maximum(
         shift - noise * standard.mean(0).std(0),
-        (ratio - 1).abs() - (noise * standard.square().mean(0).std(0) / 2).clamp(max=0.15),
+        (ratio - 1).abs() - (noise * ratio * standard.square().mean(0).std(0) / 2).clamp(max=0.12),
     )
     is_constant = torch.maximum(sd, own.std(0)) <= 1e-6 * mean.abs()
     return shift, ratio, errors.nan_to_num(math.inf).masked_fill(is_constant, 0)

@@ -1,5 +1,7 @@
 """The guide that ``ppl.fit`` chooses: a normal distribution, trained in whitened coordinates."""
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -13,24 +15,31 @@ from ppl.distributions import (
     Normal,
     TorchDistribution,
 )
+from ppl.distributions.util import eye_like
 from ppl.infer.autoguide import AutoContinuous
 
 MAX_FULL_RANK = 200
 _MAX_LOW_RANK = 2000
 _RANK = 10
+_MAX_LEADERS = 8
 _INITIAL_SCALE = 0.1
+_MEAN_RADIUS = 1.3545  # Of sqrt(1 + x^2) for a standard normal x.
 
 
 class WhitenedNormal(AutoContinuous):
     """The unconstrained latents are ``center + basis @ u``, and the parameters describe ``u``.
 
     ``u`` stays near a standard normal, so one rate suits every model. ``basis`` is a matrix for
-    the full-rank family, and otherwise a vector of scales.
+    the full-rank family, and otherwise a vector of scales. That family also bends its noise, as a
+    plain normal gives the scale of a hierarchy some three quarters of its true spread.
     """
 
     center: Tensor
     basis: Tensor
     log_det: Tensor
+    order: Tensor
+    #: Whether the guide bends, and leaves its score out of gradients. That needs the plain ELBO.
+    path_derivative = False
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
@@ -40,6 +49,9 @@ class WhitenedNormal(AutoContinuous):
         if size <= MAX_FULL_RANK:
             self.family = "full rank"
             self.mixing = nn.Parameter(start.new_zeros(size, size))
+            self.register_buffer("order", self._scales_first(), persistent=False)
+            self.skew = nn.Parameter(torch.zeros_like(start))
+            self.funnel = nn.Parameter(start.new_zeros(size - self._leaders, self._leaders))
         elif size <= _MAX_LOW_RANK:
             self.family = "low rank"
             self.mixing = nn.Parameter(start.new_empty(size, _RANK).normal_(std=0.1))
@@ -49,12 +61,33 @@ class WhitenedNormal(AutoContinuous):
         frame = {"center": start.clone(), "basis": basis, "log_det": start.new_zeros(())}
         for name, value in frame.items():
             self.register_buffer(name, value, persistent=False)
-        self.set_frame(start, torch.full_like(start, _INITIAL_SCALE))
+        self.start_at(start, torch.full_like(start, _INITIAL_SCALE))
+
+    def _scales_first(self) -> Tensor:
+        """An order of the entries. It starts with the few that may be scales of the others."""
+        starts = [0, *itertools.accumulate(x.start.numel() for x in self._latents)]
+        bounded = [i for i, x in enumerate(self._latents) if x.transform is not None]
+        first: list[int] = []
+        for index in sorted(bounded, key=lambda i: starts[i + 1] - starts[i]):
+            if len(first) + starts[index + 1] - starts[index] <= _MAX_LEADERS:
+                first += range(starts[index], starts[index + 1])
+        self._leaders = len(first)
+        rest = [entry for entry in range(self.latent_dim) if entry not in first]
+        return torch.tensor(first + rest, device=self.shift.device)
+
+    @torch.no_grad()
+    def start_at(self, center: Tensor, root: Tensor) -> None:
+        """Starts at the normal with this mean, and these scales or root of its covariance."""
+        if self.family == "full rank":
+            # A triangular root makes each leading entry of the noise stand for one scale.
+            root = (root.diag() if root.dim() == 1 else root).to(self.order.device)
+            lower = torch.linalg.qr(root[self.order].mT)[1].mT
+            root = (lower * lower.diagonal().sign())[self.order.argsort()]
+        self.set_frame(center, root)
 
     @torch.no_grad()
     def set_frame(self, center: Tensor, basis: Tensor) -> None:
         """Changes the coordinates in place, so that compiled steps remain valid."""
-        basis = basis.diag() if basis.dim() < self.basis.dim() else basis
         self.center.copy_(center)
         self.basis.copy_(basis)
         self.log_det.copy_(basis.double().slogdet()[1] if basis.dim() == 2 else basis.log().sum())
@@ -84,24 +117,64 @@ class WhitenedNormal(AutoContinuous):
             )
         return Normal(self.shift, self.log_scale.exp(), validate_args=False).to_event(1)
 
+    def _bend(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Skews standard normal noise, and lets its leading entries scale the others.
+
+        Returns the result, its log density, and minus the gradient of that by the result.
+        """
+        skew, radius, count = 0.9 * self.skew.tanh(), (1 + noise.square()).sqrt(), self._leaders
+        skewed = noise + skew * (radius - _MEAN_RADIUS)
+        funnel = self.funnel / math.sqrt(max(count, 1))
+        log_stretch = skewed[..., :count] @ funnel.mT
+        stretch = log_stretch.exp()
+        bent = torch.cat([skewed[..., :count], skewed[..., count:] * stretch], -1)
+        with torch.no_grad():
+            jacobian = 1 + skew * noise / radius
+            terms = (noise.square() + math.log(2 * math.pi)) / 2 + jacobian.log()
+            slope = (noise + skew / (radius**3 * jacobian)) / jacobian
+            pull = (1 - slope[..., count:] * skewed[..., count:]) @ funnel
+            slope = torch.cat([slope[..., :count] + pull, slope[..., count:] / stretch], -1)
+            return bent, -terms.sum(-1) - log_stretch.sum(-1), slope
+
+    def _draw_with_path_derivative(self) -> tuple[Tensor, Tensor]:
+        """A draw and its log density. An ELBO's option would double the program to compile."""
+        noise, scale = torch.randn_like(self.shift), self.log_scale.exp()
+        log_det = self.log_scale.sum()
+        if self.family == "full rank":
+            factor, (bent, log_density, slope) = self._factor(), self._bend(noise)
+            u, value = self.shift + factor @ bent, (log_density - log_det).detach()
+            if not torch.is_grad_enabled():
+                return u, value
+            slope = torch.linalg.solve_triangular(factor.detach().mT, slope[:, None], upper=True)
+            return u, value - slope[:, 0] @ (u - u.detach())
+        if self.family == "low rank":
+            mixing = self.mixing * _RANK**-0.5
+            noise = noise + mixing @ torch.randn_like(mixing[0])
+            offset, noise, mixing = scale * noise, noise.detach(), mixing.detach()
+            root = torch.linalg.cholesky(mixing.mT @ mixing + eye_like(mixing, _RANK))
+            half = torch.linalg.solve_triangular(root, (noise @ mixing)[:, None], upper=False)
+            inner = torch.linalg.solve_triangular(root.mT, half, upper=True)[:, 0]
+            slope = (noise - mixing @ inner) / scale  # By the Woodbury identity.
+            log_det = log_det + root.diagonal().log().sum()
+        else:
+            offset, slope = scale * noise, noise / scale
+        # The slope is the precision times the offset: minus the gradient of the log density.
+        slope, u = slope.detach().reshape(-1), self.shift + offset
+        value = -(slope @ offset + self.latent_dim * math.log(2 * math.pi)) / 2 - log_det
+        return u, value.detach() - slope @ (u - u.detach())
+
     def _from_whitened(self, u: Tensor) -> Tensor:
         return self.center + (u @ self.basis.mT if self.basis.dim() == 2 else u * self.basis)
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         name, infer = f"_{self._pyro_name}", {"is_auxiliary": True}
-        u = primitives.sample(f"{name}_whitened", self._whitened(), infer=infer)
-        flat = Delta(self._from_whitened(u), -self.log_det, event_dim=1, validate_args=False)
+        if self.path_derivative:
+            u, log_density = self._draw_with_path_derivative()
+        else:
+            u = primitives.sample(f"{name}_whitened", self._whitened(), infer=infer)
+            log_density = torch.zeros_like(u[..., 0])
+        flat = Delta(self._from_whitened(u), log_density - self.log_det, 1, validate_args=False)
         return primitives.sample(f"{name}_latent", flat, infer=infer)
-
-    def get_posterior(self, *args: Any, **kwargs: Any) -> TorchDistribution:
-        loc, scale = self._from_whitened(self.shift), self.log_scale.exp()
-        if self.family == "full rank":
-            factor = torch.linalg.qr((self.basis @ self._factor()).mT)[1].mT
-            return MultivariateNormal(loc, scale_tril=factor * factor.diagonal().sign())
-        if self.family == "low rank":
-            factor = self.basis.unsqueeze(-1) * self._factor()
-            return LowRankMultivariateNormal(loc, factor, (self.basis * scale).square())
-        return Normal(loc, self.basis * scale).to_event(1)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.family == "full rank":
@@ -111,6 +184,12 @@ class WhitenedNormal(AutoContinuous):
     @torch.no_grad()
     def draw_flat(self, count: int) -> tuple[Tensor, Tensor]:
         """Unconstrained draws, one in each row, and their log densities."""
+        if self.family == "full rank":
+            bent, log_density, _ = self._bend(
+                self.shift.new_empty(count, self.latent_dim).normal_()
+            )
+            flat = self._from_whitened(self.shift + bent @ self._factor().mT)
+            return flat, log_density - self.log_scale.sum() - self.log_det
         whitened = self._whitened()
         u = whitened.sample(torch.Size([count]))
         return self._from_whitened(u), whitened.log_prob(u) - self.log_det

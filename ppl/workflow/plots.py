@@ -67,7 +67,9 @@ def marginals(draws: Mapping[str, Tensor], structure: Structure) -> Any:
         panel.set_title(_plain(name))
         if size == 1:
             low, high = np.quantile(values, [0.001, 0.999])
-            panel.hist(values[:, 0], 40, (low, high), density=True, color="C0", alpha=0.7)
+            panel.hist(
+                values[:, 0], bins=40, range=(low, high), density=True, color="C0", alpha=0.7
+            )
             panel.set_yticks([])
             panel.spines["left"].set_visible(False)
             continue

@@ -91,7 +91,7 @@ class _Carry(Messenger):
             if labels and plate.labels and not {*map(type, labels)} & {*map(type, plate.labels)}:
                 self._doubts.add(
                     f"Plate {name!r} was fitted with labels like {plate.labels[0]!r}, but now has "
-                    f"labels of another type, like {labels[0]!r}. Convert them if they are the same."
+                    f"labels of another type, like {labels[0]!r}. Convert any that are the same."
                 )
             return torch.tensor([row.get(label, -1) for label in labels], dtype=torch.long)
         if labels is not None or plate.labels is not None:

@@ -76,10 +76,8 @@ class Problem:
         )
         self.model = self._summing_out({n: discrete[n] for n in self.summed}, sites)
 
-    def elbo(self, path_derivative: bool = False) -> ELBO:
-        if self._enumerates:
-            return TraceEnum_ELBO(path_derivative=path_derivative)
-        return Trace_ELBO(path_derivative=path_derivative)
+    def elbo(self) -> ELBO:
+        return TraceEnum_ELBO() if self._enumerates else Trace_ELBO()
 
     def on_all_rows(self, program: Model) -> Model:
         """A model or guide without its minibatches, where it can do without them."""

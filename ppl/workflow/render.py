@@ -89,9 +89,15 @@ def render_model(
     for args, kwargs in _runs(model_args, model_kwargs):
         found = _Dependencies(render_deterministic)
         state = get_param_store().get_state()
-        with poutine.block(), poutine.seed(rng_seed=0), get_param_store().scope(state):
-            with torch.no_grad(), found.tracker, found:
-                model(*args, **kwargs)
+        with (
+            poutine.block(),
+            poutine.seed(rng_seed=0),
+            get_param_store().scope(state),
+            torch.no_grad(),
+            found.tracker,
+            found,
+        ):
+            model(*args, **kwargs)
         for name, node in found.nodes.items():
             earlier = nodes.get(name, node)
             kind = node.kind if earlier.kind == node.kind else "sometimes observed"

@@ -19,6 +19,7 @@ from ppl.workflow.session import Session
 from ppl.workflow.summary import Comparison, Table, summarise
 
 _MAX_POINTS_SUMMARISED = 500
+_MAX_ENTRIES_EXPORTED = 100_000_000
 Draws = dict[str, Tensor]
 
 
@@ -68,7 +69,7 @@ class Fit:
         """
         check_count("num_samples", num_samples, 1)
         with self._session.workspace.active():
-            return self._session.sample(num_samples)
+            return self._session.sample(num_samples, "latent", "discrete", "deterministic")
 
     def summary(self, sites: Collection[str] | None = None, prob: float = 0.9) -> Table:
         """The mean, sd and central interval of mass ``prob`` of each entry of ``sites``.
@@ -77,13 +78,12 @@ class Fit:
         that are not as long as the data.
         """
         record = self._session.record
-        everything = self._session.draws() | record.params
-        names = self._default_sites() if sites is None else _chosen(sites, everything)
+        names = [sites] if isinstance(sites, str) else sites or self._default_sites()
         caption = "" if self.converged else "The fit has not converged: see fit.diagnose()."
         if self.converged and record.diagnosis and not record.diagnosis.trustworthy:
             caption = "The fit is not trustworthy: see fit.diagnose()."
-        draws = {name: everything[name] for name in names if name not in record.params}
-        points = {name: everything[name] for name in names if name in record.params}
+        draws = self._session.draws_of([name for name in names if name not in record.params])
+        points = {name: record.params[name] for name in names if name in record.params}
         return summarise(draws, points, record.structure, prob, caption)
 
     def predict(self, /, *args: Any, num_samples: int = 1000, **kwargs: Any) -> Draws:
@@ -97,7 +97,7 @@ class Fit:
         args, kwargs = session.arguments(args, kwargs, "predict")
         same_rows = set(prediction.fingerprints([args, kwargs])) <= set(record.fingerprints)
         with session.workspace.active():
-            draws = session.sample(num_samples)
+            draws = session.sample(num_samples, "latent", "discrete")
             return prediction.predict(
                 session.model, draws, num_samples, record.structure, same_rows, args, kwargs
             )
@@ -126,7 +126,10 @@ class Fit:
         are laid out as four chains because ArviZ's statistics expect several.
         """
         session = self._session
-        draws = {name: x.unflatten(0, (4, -1)) for name, x in session.draws().items()}
+        per_chain = max(_MAX_ENTRIES_EXPORTED // 4 // max(session.record.structure.size(), 1), 25)
+        draws = {
+            name: x.unflatten(0, (4, -1))[:, :per_chain] for name, x in session.draws().items()
+        }
         if not (args or kwargs or session.has_data()):
             return arviz_export.convert({"posterior": draws}, session.record.structure)
         args, kwargs = session.arguments(args, kwargs, "to_arviz")
@@ -140,11 +143,9 @@ class Fit:
 
     def plot_marginals(self, sites: Collection[str] | None = None) -> Any:
         """A matplotlib figure with a density for each scalar, and intervals for each array."""
-        draws = self._session.draws()
-        names = _chosen(sites, draws) if sites else [n for n in self._default_sites() if n in draws]
-        return plots.marginals(
-            {name: draws[name] for name in names}, self._session.record.structure
-        )
+        session = self._session
+        names = sites or [name for name in self._default_sites() if name in session.draws()]
+        return plots.marginals(session.draws_of(names), session.record.structure)
 
     def plot_predictive(self, /, *args: Any, **kwargs: Any) -> Any:
         """A matplotlib figure of the distribution of the data among that of predicted data sets."""
@@ -184,10 +185,3 @@ class Fit:
         ]
         points = [n for n, x in record.params.items() if x.numel() <= _MAX_POINTS_SUMMARISED]
         return names + points or list(self._session.draws())
-
-
-def _chosen(sites: Collection[str], available: Collection[str]) -> list[str]:
-    names = [sites] if isinstance(sites, str) else list(sites)
-    if unknown := [name for name in names if name not in available]:
-        raise ValueError(f"The fit has no site {unknown[0]!r}. Choose from {list(available)}.")
-    return names

@@ -4,6 +4,7 @@ Both stages maximise the ELBO of a normal distribution over a fixed set of draws
 density, which is unbounded in the neck of a hierarchical model, that has a useful maximum.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -35,33 +36,46 @@ def normals(*shape: int) -> Array:
 
 
 def find_modes(density: Density, count: int | None = None) -> list[Mode]:
-    """Mean-field approximations from ``count`` starts, the best first."""
+    """Mean-field approximations from ``count`` starts, the best first.
+
+    By default there are as many as are cheap, and three times that if they disagree.
+    """
     size, params = len(density.origin), density.get_params()
-    count = count or (density.affordable(1.0, 1000, 5000) // 1000 if size else 1)
+    usual = density.affordable(1.0, 1000 if size > 10 else 3000, 4000) // 1000 if size else 1
     half = normals(density.affordable(1.0, 2000, 4000) // 1000, size)
     noise = np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0)) if size else half[:1]
     iterations = density.affordable(2.0, 600, 8000) // len(noise)
-    modes = []
+    modes: list[Mode] = []
     with np.errstate(all="ignore"):
-        for number, start in zip(range(count), _starts(density), strict=False):
+        for number, start in zip(range(count or 3 * usual), _starts(density), strict=False):
+            if count is None and number == usual and len(modes) == 1:
+                break
             jitter = normals(len(params)) if number and not size else 0
-            modes.append(_mean_field(density, start, params + jitter, noise, iterations))
+            mode = _mean_field(density, start, params + jitter, noise, iterations, modes)
+            if mode.elbo > -math.inf and not _is_known(mode, modes):
+                modes.append(mode)
     density.set_params(params)
-    return sorted((mode for mode in modes if mode.elbo > -math.inf), key=lambda m: -m.elbo)
+    return sorted(modes, key=lambda mode: -mode.elbo)
+
+
+def _is_known(mode: Mode, modes: list[Mode]) -> bool:
+    return any(
+        mode.elbo < other.elbo + 0.1 and (np.abs(mode.loc - other.loc) < 3 * other.scale).all()
+        for other in modes
+        if not len(mode.params)
+    )
 
 
 def _starts(density: Density) -> Iterator[Array]:
-    """Starts come in mirrored pairs, which finds both modes of a symmetric posterior."""
+    """Mirrored pairs find both modes of a symmetric posterior."""
     yield density.origin
-    while True:
-        nearby = 1.2 * normals(len(density.origin))
-        yield from (nearby, -nearby)
-        drawn = density.prior_position()
-        yield from (drawn, 2 * density.origin - drawn)
+    for reach in itertools.cycle([1.2, 2.5]):
+        nearby = reach * normals(len(density.origin))
+        yield from (nearby, -nearby, density.prior_position())
 
 
 def _mean_field(
-    density: Density, start: Array, params: Array, noise: Array, iterations: int
+    density: Density, start: Array, params: Array, noise: Array, iterations: int, known: list[Mode]
 ) -> Mode:
     size = len(start)
     loc, log_scale, rest = slice(size), slice(size, 2 * size), slice(2 * size, None)
@@ -84,9 +98,15 @@ def _mean_field(
         x = np.concatenate([near, np.full(size, initial), params])
         if objective(x)[0] < math.inf:
             break
-    tolerance = 1e-6 if len(params) else 0.02
-    loss, x = _lbfgs(objective, metric, x, log_scale, iterations, tolerance)
-    return Mode(-loss, x[loc], np.exp(x[log_scale]), x[rest])
+    mode = Mode(-math.inf, start, np.ones(size), params)
+    recent: deque[float] = deque(maxlen=_PATIENCE)
+    for loss, point in itertools.islice(_lbfgs(objective, metric, x, log_scale), iterations):
+        mode = Mode(-loss, point[loc], np.exp(point[log_scale]), point[rest])
+        recent.append(loss)
+        has_stalled = recent[0] - loss < (1e-6 if len(params) else 0.02)
+        if (has_stalled and len(recent) == _PATIENCE) or _is_known(mode, known):
+            break
+    return mode
 
 
 def _lbfgs(
@@ -94,18 +114,16 @@ def _lbfgs(
     metric: Callable[[Array], Array],
     x: Array,
     limited: slice,
-    iterations: int,
-    tolerance: float,
-) -> tuple[float, Array]:
-    """Minimises by L-BFGS, with ``metric(x)`` as the first guess of the inverse Hessian.
+) -> Iterator[tuple[float, Array]]:
+    """Yields the iterates of L-BFGS, with ``metric(x)`` as the first guess of the inverse Hessian.
 
     The entries in ``limited`` move by at most 2 in a step. Torch's optimizer has neither feature,
     and is slow to import.
     """
     loss, slope = objective(x)
     pairs: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
-    history = deque([loss], maxlen=_PATIENCE)
-    for _ in range(iterations if loss < math.inf else 0):
+    while loss < math.inf:
+        yield loss, x
         direction = -_inverse_hessian_times(slope, pairs, metric(x))
         rate = min(1.0, 2 / np.abs(direction[limited]).max(initial=1e-9))
         for _ in range(_HALVINGS):
@@ -124,10 +142,6 @@ def _lbfgs(
         else:
             pairs.clear()
         x, loss, slope = x + move, new_loss, new_slope
-        history.append(loss)
-        if len(history) == _PATIENCE and history[0] - loss < tolerance:
-            break
-    return loss, x
 
 
 def _inverse_hessian_times(

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ppl.workflow.prediction import fingerprints
 from ppl.workflow.storage import Record
 from ppl.workflow.workspace import Workspace
 
-_DRAWS_KEPT = 4000
+_DRAWS_KEPT, _DRAWS_OF_LARGE_SITES = 4000, 500
 _ENTRIES_KEPT = 20_000_000
 
 
@@ -75,10 +76,11 @@ class Session:
         return searches
 
     def resume(self, args: tuple, kwargs: dict[str, Any], steps: int | None, bar: bool) -> None:
-        with self.workspace.active():
-            live = self._live
-            if live is None or not (args is live.problem.args and kwargs is live.problem.kwargs):
+        live, seed = self._live, self.workspace.next_seed()
+        if live is None or not (args is live.problem.args and kwargs is live.problem.kwargs):
+            with self.workspace.active(seed):
                 self._live = self._reopen(args, kwargs)
+        with self.workspace.active(seed):  # The steps meet the same numbers, loaded or not.
             self._train(steps, bar)
 
     def _reopen(self, args: tuple, kwargs: dict[str, Any]) -> Approximation:
@@ -86,8 +88,8 @@ class Session:
         record = self.record
         if missing := [name for name in record.given if getattr(self.choices, name) is None]:
             raise ValueError(
-                f"This fit was made with its own {' and '.join(missing)}, which a file cannot hold. "
-                f"To resume it, pass {'=, '.join(missing)}= to ppl.load."
+                f"This fit was made with its own {' and '.join(missing)}, which a file cannot "
+                f"hold. To resume it, pass {'=, '.join(missing)}= to ppl.load."
             )
         live = Approximation(self.model, args, kwargs, self.choices, record.structure)
         self._note_module("guide", live.guide)
@@ -146,15 +148,27 @@ class Session:
         """The one set of draws behind summaries, pictures and files."""
         record = self.record
         if record.draws is None:
-            size = record.structure.size("latent", "discrete", "deterministic")
+            names = self.live.compact_sites("latent", "discrete")
+            size = sum(math.prod(record.structure.sites[name].shape) for name in names)
             count = min(max(_ENTRIES_KEPT // max(size, 1), 200), _DRAWS_KEPT) // 4 * 4
             with self.workspace.active(record.seed):
-                record.draws = self.live.sample(count)
+                record.draws = self.live.sample(count, names)
         return record.draws
 
-    def sample(self, count: int) -> dict[str, Tensor]:
+    def draws_of(self, sites: Collection[str]) -> dict[str, Tensor]:
+        """The draws of these sites; one that is too large to keep is drawn for the occasion."""
+        names, draws = [sites] if isinstance(sites, str) else list(sites), self.draws()
+        large = [n for n in self.record.structure.names("deterministic") if n not in draws]
+        if self._live is not None and (wanted := [name for name in names if name in large]):
+            with self.workspace.active(self.record.seed):
+                draws = draws | self._live.sample(_DRAWS_OF_LARGE_SITES, wanted)
+        if unknown := [name for name in names if name not in draws]:
+            raise ValueError(f"The fit has no site {unknown[0]!r}. Choose from {list(draws)}.")
+        return {name: draws[name] for name in names}
+
+    def sample(self, count: int, *kinds: str) -> dict[str, Tensor]:
         if self._live is not None:
-            return self._live.sample(count)
+            return self._live.sample(count, self.record.structure.names(*kinds))
         draws = self.draws()
         kept = len(next(iter(draws.values()), [None]))
         rows = torch.cat([torch.randperm(kept) for _ in range(0, count, kept)])[:count]

@@ -60,7 +60,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Record, State]:
         )
     if metadata["fit_version"] > VERSION:
         raise ValueError(
-            f"Cannot load {os.fspath(path)!r}: it holds a fit of version {metadata['fit_version']}, "
+            f"Cannot load {os.fspath(path)!r}: its fit has version {metadata['fit_version']}, "
             f"and this release of ppl reads versions up to {VERSION}. Upgrade ppl."
         )
     tensors = {name: tensor.to(torch.get_default_device()) for name, tensor in tensors.items()}

@@ -18,21 +18,30 @@ from ppl.workflow.problem import Problem
 _CHUNKS = 20  # A window is judged, and averaged, by the ends of this many equal parts.
 _FIRST_WINDOW = 400
 _LONGEST_WINDOW = 25_600
-_MAX_STEPS, _MAX_SLOW_STEPS = 200_000, 12_000
+_MAX_STEPS, _MAX_SLOW_STEPS = 150_000, 12_000
 _MANY_PARAMETERS = 100_000
-_MAX_RATE = 8.0  # As a multiple of the first.
 _MAX_FAILURES = 50
+_RISEN = "the loss had risen, which a lower rate may prevent"
 _TOLERANCE = 0.1  # In posterior standard deviations.
 
 
-def default_optimizer(settled: frozenset[str] = frozenset()) -> PyroOptim:
-    """Adam, with small steps for networks and for the parameters that are ``settled`` already."""
+def default_optimizer(
+    settled: frozenset[str] = frozenset(), limit: float | None = None
+) -> PyroOptim:
+    """Adam, with small steps for networks and for the parameters that are ``settled`` already.
+
+    ``limit`` is for a guide that starts near its optimum, whose gradients are clipped there.
+    """
 
     def options(name: str) -> dict[str, float]:
         is_network = any(word in name.rpartition(".")[2] for word in ("weight", "bias"))
-        return {"lr": 1e-4 if name in settled else 0.003 if is_network and "." in name else 0.03}
+        rate = 0.003 if is_network and "." in name else 0.03 if limit is None else 0.015
+        return {"lr": 1e-4 if name in settled else rate}
 
-    return Adam(options)
+    def clipping(name: str) -> dict[str, float]:
+        return {} if limit is None or name in settled else {"clip_value": limit}
+
+    return Adam(options, clip_args=clipping)
 
 
 @dataclass
@@ -41,11 +50,13 @@ class Schedule:
 
     window: int = _FIRST_WINDOW
     rate: float = 1.0  # As a multiple of the first.
+    max_rate: float = 8.0
     calm_needed: int = 4  # How many windows without progress must precede convergence.
     calm: int = 0  # How many there have been.
     was_calm: bool = False
     heeds_drift: bool = True
     level: float = math.inf  # The typical loss of the latest window.
+    ceiling: float = math.inf  # A later level above this means that training has gone astray.
     failures: int = 0  # Draws at which the model was undefined.
     converged: bool = False
     reason: str = "it took too few steps to tell"
@@ -63,8 +74,8 @@ class Trainer:
 
     def run(self, steps: int | None, progress_bar: bool) -> None:
         """Takes exactly ``steps`` steps or, given None, as many as convergence needs."""
-        if steps is not None and steps < _FIRST_WINDOW / 2:
-            self.not_compiled = "there are too few steps for compiling to pay"
+        is_short = steps is not None and steps < _FIRST_WINDOW / 2
+        self.not_compiled = "there were too few steps for compiling to pay" if is_short else None
         schedule, done = self.schedule, 0
         bar = None
         if progress_bar:
@@ -91,7 +102,7 @@ class Trainer:
     def start_afresh(self) -> None:
         """Forgets the progress made, as it was on other data."""
         earlier = self.schedule
-        self.schedule = Schedule(calm_needed=earlier.calm_needed)
+        self.schedule = Schedule(calm_needed=max(earlier.calm_needed, 3))
         self.svi.optim.set_state({})
 
     def _leaves(self) -> list[Tensor]:
@@ -106,6 +117,7 @@ class Trainer:
         schedule, chunks, path = self.schedule, [], []
         was_converged, schedule.converged = schedule.converged, False
         before, first_step = self._moments(), self.svi.step_count
+        earlier = [leaf.detach().clone() for leaf in self._leaves()]
         for size in filter(None, (len(range(i, steps, _CHUNKS)) for i in range(_CHUNKS))):
             losses = self._steps(size)
             if losses is None:
@@ -124,8 +136,15 @@ class Trainer:
             torch.stack([ends[index] for ends in path if index < len(ends)])
             for index in range(len(path[-1]))
         ]
+        if anneals := self._anneals(first_step):
+            schedule.ceiling = math.inf
+        if not torch.stack(chunks).nanmedian() < schedule.ceiling:
+            self._go_back(earlier)
+            return steps
         improving, drifting = self._improves(torch.stack(chunks)), _drifts(paths)
-        progress = improving or (drifting and schedule.heeds_drift) or self._anneals(first_step)
+        if schedule.was_calm and schedule.calm_needed <= 2 and self.tunes and self._guide:
+            improving = False  # A lower rate alone lowers the loss; the answer is the better test.
+        progress = improving or (drifting and schedule.heeds_drift) or anneals
         if self.tunes:
             for leaf, values in zip(self._leaves(), paths, strict=True):
                 leaf.detach().copy_(values[-_CHUNKS // 4 if progress else 0 :].mean(0))
@@ -184,8 +203,25 @@ class Trainer:
         level = chunks.nanmedian()
         error = 2.6 * (chunks - level).abs().nanmedian().item() / math.sqrt(len(chunks))
         previous, self.schedule.level = self.schedule.level, level.item()
-        resolution = 4 * torch.finfo(self.losses[-1].dtype).eps * abs(level.item())
-        return previous < math.inf and previous - level.item() > max(2.5 * error, 0.02, resolution)
+        size, entries = abs(level.item()), sum(leaf.numel() for leaf in self._leaves())
+        negligible = 0.05 + min(0.001 * entries, 1e-4 * size)
+        resolution = 4 * torch.finfo(self.losses[-1].dtype).eps * size
+        ceiling = level.item() + 3 + 10 * (error + resolution) + 0.01 * entries
+        self.schedule.ceiling = min(self.schedule.ceiling, ceiling)
+        return max(2.5 * error, negligible, resolution) < previous - level.item() < math.inf
+
+    def _go_back(self, earlier: list[Tensor]) -> None:
+        """Undoes a window that has made the loss clearly worse, and keeps the rate lower."""
+        schedule = self.schedule
+        if self.tunes and schedule.reason == _RISEN:  # The harm was done before that window.
+            schedule.ceiling = schedule.level = math.inf
+            return
+        schedule.was_calm, schedule.reason = False, _RISEN
+        if self.tunes:
+            for leaf, value in zip(self._leaves(), earlier, strict=False):
+                leaf.detach().copy_(value)
+            self._scale_rate(1 / 3)
+            schedule.max_rate = schedule.rate
 
     def _press_on(self, improving: bool, drifting: bool) -> None:
         schedule = self.schedule
@@ -193,7 +229,7 @@ class Trainer:
         schedule.reason = "the loss was still falling" if improving else "it was still drifting"
         schedule.window = min(schedule.window * 5 // 4, _LONGEST_WINDOW)
         if drifting and self.tunes:
-            if schedule.rate < _MAX_RATE:
+            if schedule.rate < schedule.max_rate:
                 self._scale_rate(2.0)
             elif not improving:  # A parameter heads for a bound, and the loss no longer cares.
                 schedule.heeds_drift = False
@@ -207,7 +243,10 @@ class Trainer:
         if self.tunes and before is not None and after is not None:
             shifts, stretches = (after[0] - before[0]) / after[1], (after[1] / before[1]).log()
             changes = shifts.abs().maximum(stretches.abs())
-            change = changes.kthvalue(len(changes) - len(changes) // 100).values
+            # Of many noisy changes the largest is large by chance, but it may also be the one
+            # global latent that has yet to settle.
+            typical = changes.kthvalue(len(changes) - len(changes) // 100).values
+            change = typical.maximum(changes.max() / 1.5)
             if is_done and not change <= _TOLERANCE:
                 is_done, schedule.reason = False, f"its answer still moved by {change:.2f} sd"
         schedule.converged = is_done
