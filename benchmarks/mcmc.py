@@ -136,7 +136,9 @@ def measure(engine: str, name: str, seed: int, path: str) -> dict[str, float]:
     if engine == "numpyro":
         return {"seconds": seconds, "gradient": numpyro_gradient_seconds(name, seed)}
     if engine == "ppl":  # Like the others' figure, this one is to leave diagnostics out.
-        sys.modules["ppl.infer.mcmc"].MCMC._warn = lambda self: None
+        from ppl.infer import MCMC
+
+        MCMC._warn = lambda self: None
     (short, _, few), (long, _, many) = timed(sample, 1, DRAWS), timed(sample, 1, LONG)
     return {"seconds": seconds, "gradient": (long - short) / (many - few)}
 

@@ -1,5 +1,6 @@
 """Starting points at which the log density and its gradient are finite."""
 
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ def start_model(
         except (ValueError, RuntimeError) as error:
             if not is_out_of_bounds(error):
                 raise
-            problem = "\n".join([str(error), *getattr(error, "__notes__", ())[-1:]])
+            problem = _explain(error)
         if params is not None and problem is None:
             if is_first:
                 density.find_unused(params)
@@ -89,6 +90,18 @@ def check_repeatable(log_density: Callable[[Params], Tensor], params: Params) ->
                 "sample it. Make each random number a ppl.sample site that is not blocked, and "
                 "put modules with dropout in eval mode."
             )
+
+
+def _explain(error: Exception) -> str:
+    """Quotes the model's line, since a distribution can fail before its site has a name."""
+    users = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(("ppl.", "torch."))
+    ]
+    places = traceback.StackSummary.extract(iter(users[-1:]))
+    lines = [f"The model was at {x.filename}:{x.lineno}: {x.line}" for x in places]
+    return "\n".join([str(error), *lines, *getattr(error, "__notes__", ())[-1:]])
 
 
 def _like(given: Params, sites: Params) -> dict[str, Tensor]:

@@ -244,6 +244,7 @@ def discrete_bound(x):
         (lambda x: ppl.factor("never", -math.inf), "no finite starting point.*'never'"),
         (lambda x: ppl.sample("y", dist.HalfNormal(x.exp()), obs=-Y), "(?s)no finite.*'y'"),
         (lambda x: ppl.sample("y", dist.Normal(x, 1.0), obs=Y * math.nan), "'y'"),
+        (lambda x: ppl.sample("y", dist.Normal(0.0, -x.exp())), '(?s)scale.*sample."y"'),
         (lambda x: ppl.factor("kink", (x - x.detach()).sqrt()), r"gradient.*\['x'\]"),
         (lambda x: ppl.factor("noise", x * torch.randn(())), "differs between two calls"),
         (lambda x: x > 0 and ppl.sample("maybe", dist.Normal(0.0, 1.0)), "'maybe' occurs in some"),

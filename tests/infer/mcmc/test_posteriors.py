@@ -14,6 +14,7 @@ from ppl.distributions import constraints
 from ppl.infer import HMC, MCMC, NUTS, RandomWalkKernel
 from ppl.infer.mcmc.util import initialize_model
 from ppl.infer.reparam import LocScaleReparam
+from ppl.nn import PyroModule, PyroSample
 from ppl.ops.stats import bulk_ess
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.infer.mcmc.ConvergenceWarning")
@@ -275,6 +276,18 @@ def test_reparameterised_funnel_and_scaled_likelihood():
     draws = run(NUTS(poutine.reparam(model, {"x": LocScaleReparam(0.0)}))).get_samples()
     assert_moments(draws["spread"].log(), 1.5, 0.5)
     assert_moments(draws["x_decentered"], 0, 1)
+
+
+def test_module_with_a_prior_and_a_fixed_parameter():
+    layer = PyroModule[torch.nn.Linear](1, 1)
+    layer.weight = PyroSample(dist.Normal(torch.zeros(1, 1), 1.0).to_event(2))
+
+    def model():
+        ppl.sample("y", dist.Normal(layer(torch.ones(1)), 1.0), obs=torch.tensor([2.0]))
+
+    mcmc = run(NUTS(model))
+    assert mcmc.compile_report.compiled and layer.bias.grad is None
+    assert_moments(mcmc.get_samples()["weight"], (2 - layer.bias.item()) / 2, 0.5**0.5)
 
 
 def test_float32_terms_are_added_in_float64():
