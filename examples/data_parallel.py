@@ -80,8 +80,7 @@ def main() -> None:
         if ranks.rank() == 0:
             print(f"epoch {epoch + 1}: loss {total / len(loader) / len(x):.4f} a row")
     if ranks.rank() == 0:
-        loc, scale = guide.offset_loc.item(), guide.offset_scale.item()
-        print(f"offset: {loc:.3f} +- {scale:.3f} (truth {OFFSET})")
+        print(f"offset: {guide.offset_loc.item():.3f} (truth {OFFSET})")
 
 
 if __name__ == "__main__":
