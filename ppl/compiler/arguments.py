@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.floats import VaryingFloat
-from ppl.compiler.layout import Layout
-from ppl.compiler.reach import SCALARS, Region, Snapshot
+from ppl.compiler.reach import SCALARS, Snapshot
+from ppl.compiler.regions import Region, byte_range
 
 _FLOATS = (float, np.float64)
 
@@ -97,11 +97,10 @@ class Arguments:
                 return item
             position, tensor = next(tensors)
             if id(tensor) not in stand_ins or not snapshot.compares_identity:
-                size = span_bytes(tensor)
-                start = int(tensor.storage_offset()) * tensor.element_size()
-                storage = tensor.untyped_storage()[start : start + size]
+                start, stop = byte_range(tensor)
+                storage = tensor.untyped_storage()[start:stop]
                 source = "argument" if working is None else "float", position
-                regions.append(Region(source, storage, 0, size))
+                regions.append(Region(source, storage, 0, stop - start))
                 view = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
                 stand_ins[id(tensor)] = view if working is None else VaryingFloat.of(view, working)
             return stand_ins[id(tensor)]
@@ -116,11 +115,6 @@ def _is_constant(item: slice) -> bool:
 def _is_data(tensor: Tensor) -> bool:
     is_special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
     return tensor.is_cpu and not is_special and tensor.layout is torch.strided
-
-
-def span_bytes(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to its last."""
-    return Layout(tensor.shape, tensor.stride(), 0).extent * tensor.element_size()
 
 
 def _rebuild(item: Any, replace: Callable[[Any], Any]) -> Any:

@@ -6,6 +6,7 @@ mentions, so that a training loop's own counters do not look like changes to the
 """
 
 import array
+import contextlib
 import ctypes
 import enum
 import gc
@@ -21,19 +22,19 @@ import sys
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from ppl.ambient import AMBIENT_STATE
 from ppl.compiler.errors import CompileError
-from ppl.compiler.layout import Layout
 from ppl.compiler.mentions import mentions
+from ppl.compiler.regions import byte_range, find_regions
 from ppl.compiler.torch_internals import (
     ACCUMULATION_HOOKS,
     is_plain,
@@ -75,19 +76,6 @@ _PROTOCOLS = frozenset(
 _BARE_MODULES = {"Module", "PyroModule", "object"}
 _MODULE_STATE = frozenset(vars(torch.nn.Module()))
 _TYPE = "__class__"  # The name under which an instance leads to its class.
-
-
-class Region(NamedTuple):
-    """The bytes of an existing storage that a call may use, and the name it knows them by."""
-
-    source: Hashable
-    storage: UntypedStorage
-    start: int
-    stop: int
-
-    @property
-    def address(self) -> int:
-        return self.storage.data_ptr() + self.start
 
 
 class Opaque:
@@ -133,7 +121,7 @@ class Snapshot:
         self._stream: str | None = None
         self._counters: set[str] = set()
         self._walk()
-        self._find_regions()
+        self._place_tensors()
         self.key = hashlib.blake2b(repr([fact for _, fact in self._facts]).encode()).digest()
         self.positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
@@ -289,6 +277,9 @@ class Snapshot:
         if isinstance(item, _GENERATORS):
             self.generators.append(item)
             return "generator"
+        if isinstance(item, contextlib.ContextDecorator) and hasattr(item, "kwds"):
+            self._follow(name, [vars(item)[part] for part in ("func", "args", "kwds")])
+            return "decorator"  # Each call makes a new generator from these.
         if isinstance(item, Opaque):
             self._follow(name, item.recorded_parts())
             attributes = getattr(item, "__dict__", {}).items()
@@ -450,24 +441,12 @@ class Snapshot:
             or (name[0] == "_" and not any(name in names for names in own))
         ]
 
-    def _find_regions(self) -> None:
-        """One region for each storage, just wide enough for the tensors that view it."""
-        regions: dict[int, Region] = {}
-        starts = []
-        for tensor in self.tensors:
-            storage, width = tensor.untyped_storage(), tensor.element_size()
-            start = int(tensor.storage_offset()) * width
-            stop = start + Layout(tensor.shape, tensor.stride(), 0).extent * width
-            old = regions.get(id(storage), Region(("state", len(regions)), storage, start, stop))
-            regions[id(storage)] = old._replace(
-                start=min(old.start, start), stop=max(old.stop, stop)
-            )
-            starts.append((id(storage), start))
-        for name, (key, start) in zip(self._tensor_names, starts, strict=True):
-            region = regions[key]
-            self._facts.append((name, (region.source, start - region.start)))
-        self.regions = list(regions.values())
-        self.sources = [regions[key].source for key, _ in starts]  # One for each tensor.
+    def _place_tensors(self) -> None:
+        regions = find_regions(self.tensors)
+        for name, tensor, region in zip(self._tensor_names, self.tensors, regions, strict=True):
+            self._facts.append((name, (region.source, byte_range(tensor)[0] - region.start)))
+        self.sources = [region.source for region in regions]  # One for each tensor.
+        self.regions = list(dict(zip(self.sources, regions, strict=True)).values())
 
 
 def _frames() -> Iterator[types.FrameType]:

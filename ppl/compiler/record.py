@@ -12,7 +12,8 @@ from torch import Tensor, UntypedStorage
 from ppl.compiler.errors import user_line
 from ppl.compiler.escapes import EscapeWatch
 from ppl.compiler.layout import Layout
-from ppl.compiler.reach import SCALARS, Region, Snapshot
+from ppl.compiler.reach import SCALARS, Snapshot
+from ppl.compiler.regions import Region
 from ppl.compiler.tape import Entry, Reachable, Ref, Storage, Tape, collect, substitute, to_bytes
 from ppl.compiler.torch_internals import (
     DispatchMode,

@@ -277,6 +277,14 @@ def attribute_of_an_argument(patch):
 
 
 @case
+def function_under_a_context_decorator(patch):
+    config = Box()
+    yield ppl.validation_enabled(False)(lambda: X * config.scale)
+    for config.scale in (1.0, 1.0, 2.0):
+        yield ()
+
+
+@case
 def autocast_dtype(patch):
     yield lambda: X[:, None] @ X[None]
     for dtype in (torch.bfloat16, torch.bfloat16, torch.float16):
