@@ -47,7 +47,7 @@ class Structure(NamedTuple):
     @classmethod
     def of(cls, trace: Trace) -> "Structure":
         indices = {name: site for name, site in trace.nodes.items() if site_is_subsample(site)}
-        sites, sizes, with_data = {}, {}, set()
+        sites, sizes, with_data = {}, dict[str, int](), set()
         for name, site in value_sites(trace).items():
             plates = _plate_of_each_dim(site)
             sites[name] = SiteInfo(

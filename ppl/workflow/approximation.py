@@ -90,9 +90,9 @@ class Approximation:
     def density(self) -> Density | None:
         """None if the model has no one density over all its data that can be afforded."""
         problem = self.problem
-        if not problem.covers_rows or (
-            problem.batches > 1 and problem.structure.size() > _MAX_ENTRIES_IN_DENSITY
-        ):
+        is_too_large = problem.batches > 1 and problem.structure.size() > _MAX_ENTRIES_IN_DENSITY
+        guides_discrete = len(problem.structure.names("discrete")) > len(problem.summed)
+        if is_too_large or guides_discrete or not problem.covers_rows:
             return None
         try:
             density = Density(problem, self._searched_params)

@@ -98,7 +98,7 @@ class Density(CompiledFunction):
     def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density and gradient at each row; -inf and 0 where the model is undefined."""
         variant, snapshot, target = self._variant(), self._snapshot, self._position.detach()
-        results = []
+        results: list[Any] = []
         for row in torch.from_numpy(positions).to(target):
             target.copy_(row)
             committed, result = variant.call(snapshot) if variant and snapshot else (False, None)

@@ -19,6 +19,7 @@ from ppl.workflow.approximation import Approximation
 from ppl.workflow.density import Density
 from ppl.workflow.guide import WhitenedNormal
 from ppl.workflow.psis import effective_share, pareto_khat
+from ppl.workflow.search import are_apart
 from ppl.workflow.summary import entry_names
 
 _KHAT_LIMIT = 0.7
@@ -67,8 +68,8 @@ def diagnose(fitted: Approximation) -> Diagnosis:
     size, drawn = problem.structure.size("latent"), problem.structure.names("discrete")
     if not size and len(drawn) == len(problem.summed):
         finding = _Finding(True, "it converged, and approximates no posterior.", "Use the results.")
-    elif _is_amortised(fitted) or (fitted.density is None and problem.batches > 1):
-        why = "its guide is amortised" if _is_amortised(fitted) else "it sees only minibatches"
+    elif (is_amortised := _is_amortised(fitted)) or (problem.batches > 1 and not fitted.density):
+        why = "its guide is amortised" if is_amortised else "it sees only minibatches"
         finding = _Finding(False, f"it cannot be checked: {why}, so k-hat means little.", _HOLD_OUT)
     else:
         khat, finding = _examine(fitted, notes)
@@ -118,8 +119,7 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
         flat: Tensor | None = fitted.guide.draw_flat(count)[0]
     else:
         flat = None if space is None else space.flatten(draws)
-    draws_discrete = len(structure.names("discrete")) > len(fitted.problem.summed)
-    if (flat is None or draws_discrete) and not weights_agree:
+    if flat is None and not weights_agree:
         reason = f"its importance weights are uneven, and worth only {share:.1%} of their number."
         return khat, _Finding(False, reason, _HOLD_OUT if size > 1000 else _USE_NUTS)
     if flat is None or density is None:
@@ -184,6 +184,8 @@ def _rival_mode(
     for mode in fitted.modes:
         distance = np.abs(mode.loc - center) / np.maximum(spread, mode.scale)
         if mode.elbo < fitted.modes[0].elbo - 4 or distance.max() < 4:
+            continue
+        if not are_apart(density, center, mode.loc):
             continue
         here = torch.stack([sorted_sites(position) for position in positions[:30]])
         if ((sorted_sites(mode.loc) - here.mean(0)).abs() <= 2 * here.std(0) + 1e-6).all():

@@ -175,13 +175,19 @@ class Fit:
     def _default_sites(self) -> list[str]:
         record = self._session.record
         sites, plates = record.structure
+        long = {name for name, plate in plates.items() if plate.holds_data and plate.size > 20}
+        # An imputed site shows its values; its latent part also has placeholders for the data.
+        imputed = {name for name in sites if f"{name}_unobserved" in sites}
         names = [
             name
             for name in self._session.draws()
-            if sites[name].kind == "latent"
-            or not any(
-                p and plates[p].holds_data and plates[p].size > 20 for p in sites[name].plates
+            if (
+                sites[name].kind == "latent"
+                or name in imputed
+                or long.isdisjoint(sites[name].plates)
             )
+            and not (name.endswith("_unobserved") and name.removesuffix("_unobserved") in imputed)
         ]
-        points = [n for n, x in record.params.items() if x.numel() <= _MAX_POINTS_SUMMARISED]
+        are_few = sum(value.numel() for value in record.params.values()) <= _MAX_POINTS_SUMMARISED
+        points = [n for n, value in record.params.items() if are_few or value.numel() == 1]
         return names + points or list(self._session.draws())

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ppl.workflow.density import Density
+from ppl.workflow.guide import MAX_FULL_RANK
 
 Array = np.ndarray
 
@@ -45,10 +46,12 @@ def find_modes(density: Density, count: int | None = None) -> list[Mode]:
     half = normals(density.affordable(1.0, 2000, 4000) // 1000, size)
     noise = np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0)) if size else half[:1]
     iterations = density.affordable(2.0, 600, 8000) // len(noise)
+    if size <= MAX_FULL_RANK and not len(params):  # Newton steps are quicker along a ridge.
+        iterations = min(iterations, 200)
     modes: list[Mode] = []
     with np.errstate(all="ignore"):
         for number, start in zip(range(count or 3 * usual), _starts(density), strict=False):
-            if count is None and number == usual and len(modes) == 1:
+            if count is None and number == usual and _agree(density, modes):
                 break
             jitter = normals(len(params)) if number and not size else 0
             mode = _mean_field(density, start, params + jitter, noise, iterations, modes)
@@ -56,6 +59,16 @@ def find_modes(density: Density, count: int | None = None) -> list[Mode]:
                 modes.append(mode)
     density.set_params(params)
     return sorted(modes, key=lambda mode: -mode.elbo)
+
+
+def are_apart(density: Density, first: Array, second: Array) -> bool:
+    """Whether a valley lies between two points. Searches that stall along a ridge have none."""
+    values = density.at(np.linspace(first, second, 12))[0]
+    return bool(values[1:-1].min() < min(values[0], values[-1]) - 1)
+
+
+def _agree(density: Density, modes: list[Mode]) -> bool:
+    return bool(modes) and not any(are_apart(density, modes[0].loc, x.loc) for x in modes[1:])
 
 
 def _is_known(mode: Mode, modes: list[Mode]) -> bool:

@@ -113,7 +113,7 @@ class Session:
 
     def _describe(self) -> Record:
         live, problem = self.live, self.live.problem
-        training = {
+        training: dict[str, Any] = {
             "optim": live.trainer.svi.optim.get_state(),
             "modules": self.workspace.module_values,
             "seeds": (self.workspace.seed, self.workspace.uses),

@@ -113,6 +113,20 @@ def test_amortised_guide_is_said_to_be_beyond_khat():
     assert "amortised" in verdict.reason and math.isnan(verdict.khat) and not verdict.trustworthy
 
 
+@pytest.mark.parametrize("steps", [None, 1])
+def test_guide_of_a_discrete_site_is_judged_by_its_weights(steps):
+    def model():
+        ppl.sample("y", dist.Normal(ppl.sample("k", dist.Bernoulli(0.5)), 0.5), obs=1.0)
+
+    def guide():
+        logit = ppl.param("logit", torch.tensor(-2.0))
+        ppl.sample("k", dist.Bernoulli(logits=logit))
+
+    result = fit(model, guide=guide, steps=steps)
+    is_right = abs(result.sample(4000)["k"].mean() - torch.tensor(2.0).sigmoid()) < 0.03
+    assert result.diagnose().trustworthy == is_right == (steps is None)
+
+
 def test_comparison_with_nuts(counties):
     table = counties.fit.check_against_nuts(*counties.data)
     assert table.agrees
