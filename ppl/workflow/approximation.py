@@ -134,9 +134,10 @@ class Approximation:
             # one, from the neck of a funnel, would throw Adam far and then stall it.
             settled = frozenset(map(normalize_param_name, self.problem.params.values()))
             limit = None if self.choices.loss else 30 * math.sqrt(self.problem.batches)
-            self.trainer.svi.optim = default_optimizer(settled, limit)
             # No search finds the correlations of a low-rank guide, which are slow to learn.
-            schedule.calm_needed = 5 if getattr(self.guide, "family", None) == "low rank" else 2
+            is_low_rank = getattr(self.guide, "family", None) == "low rank"
+            rate, schedule.calm_needed = (0.06, 5) if is_low_rank else (0.015, 2)
+            self.trainer.svi.optim = default_optimizer(settled, limit, rate)
 
     def guide_values(self) -> Values:
         """One draw of the model's sites that the guide has."""

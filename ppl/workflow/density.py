@@ -12,7 +12,8 @@ from torch import Tensor
 from ppl.compiler import CompileError
 from ppl.compiler.function import CompiledFunction
 from ppl.compiler.variant import Variant
-from ppl.infer.autoguide import AutoContinuous, init_to_sample
+from ppl.infer.autoguide import AutoContinuous
+from ppl.infer.autoguide.initialization import InitFn
 from ppl.infer.draws import Values
 from ppl.infer.mcmc.target import is_out_of_bounds
 from ppl.infer.structure import Model
@@ -138,11 +139,11 @@ class Density(CompiledFunction):
         size = 1 + sum(x.numel() for x in (self._position, *self.leaves))
         return self._position.new_full((size,), math.nan)
 
-    def prior_position(self) -> np.ndarray:
-        """The position of a draw from the prior."""
+    def position_by(self, strategy: InitFn) -> np.ndarray:
+        """The position at which a strategy of the autoguides would start."""
         if self.space is None:
             return self.origin
-        other = Pinned(self._model, init_to_sample)
+        other = Pinned(self._model, strategy)
         try:
             other._prepare(self.problem.args, self.problem.kwargs)
         except (ValueError, RuntimeError):  # A vague prior's draw may overflow.

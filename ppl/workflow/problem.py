@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.distributions import constraints
 from ppl.infer import Trace_ELBO, TraceEnum_ELBO
 from ppl.infer.autoguide import (
     AutoGuide,
@@ -17,6 +18,7 @@ from ppl.infer.autoguide import (
     init_to_value,
 )
 from ppl.infer.autoguide.initialization import InitFn, InitMessenger
+from ppl.infer.autoguide.supports import core_of
 from ppl.infer.capture import Capture
 from ppl.infer.elbo import ELBO
 from ppl.infer.marginalize import log_joint
@@ -30,6 +32,7 @@ from ppl.poutine.trace_struct import Trace
 
 _MAX_BRANCHES = 64
 _MAX_STARTS = 25
+_MAX_COMPONENTS = 30
 
 
 class Problem:
@@ -59,6 +62,9 @@ class Problem:
         }
         #: A strategy that starts autoguides at values for which the model is defined.
         self.start = init_to_value(values=starts)
+        observed = [x["value"].detach() for x in sites.values() if kind_of(x) == "observed"]
+        self._data = max(observed, key=Tensor.numel, default=torch.zeros(0))
+        #: The sites that no draw can cover, as they are in a plate that is always a minibatch.
         self.partial = {
             name
             for name, site in sites.items()
@@ -82,6 +88,19 @@ class Problem:
     def on_all_rows(self, program: Model) -> Model:
         """A model or guide without its minibatches, where it can do without them."""
         return WholePlates()(program) if self.batches > 1 and self.covers_rows else program
+
+    def start_among_data(self, site: Message) -> Tensor:
+        """A strategy that spreads short vectors over the data, as suits a mixture's locations."""
+        value, data, support = self.start(site), self._data, site["fn"].support
+        is_row = value.dim() > 1 and data.dim() > 1 and value.shape[-1] == data.shape[-1]
+        rows = data.reshape(-1, value.shape[-1] if is_row else 1).to(value)
+        rows, count = rows[rows.isfinite().all(-1)], value.numel() // rows.shape[-1]
+        is_location = core_of(support) in (constraints.real, constraints.ordered_vector)
+        if not (is_location and 2 <= count <= min(_MAX_COMPONENTS, len(rows))):
+            return value
+        shares = (torch.arange(count) + torch.rand(count)) / count
+        chosen = rows[rows[:, 0].argsort()[(shares * (len(rows) - 1)).long()]].reshape(value.shape)
+        return chosen if support.check(chosen).all() else value
 
     def trace(self, model: Model, strategy: InitFn = init_to_median) -> Trace:
         # Draws from a vague prior could overflow, and an improper one has none.

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ppl.infer.autoguide import init_to_sample
 from ppl.workflow.density import Density
 from ppl.workflow.guide import MAX_FULL_RANK
 
 Array = np.ndarray
 
+_MORE_STARTS = 5
 _MEMORY = 20
 _PATIENCE = 10
 _HALVINGS = 20
@@ -39,20 +41,23 @@ def normals(*shape: int) -> Array:
 def find_modes(density: Density, count: int | None = None) -> list[Mode]:
     """Mean-field approximations from ``count`` starts, the best first.
 
-    By default there are as many as are cheap, and three times that if they disagree.
+    By default there are as many as are cheap, and more for a mixture or if they disagree.
     """
     size, params = len(density.origin), density.get_params()
-    usual = density.affordable(1.0, 1000 if size > 10 else 3000, 4000) // 1000 if size else 1
+    usual = density.affordable(1.0, 1000 if size > 10 else 3000, 5000) // 1000 if size else 1
     half = normals(density.affordable(1.0, 2000, 4000) // 1000, size)
     noise = np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0)) if size else half[:1]
     iterations = density.affordable(2.0, 600, 8000) // len(noise)
     if size <= MAX_FULL_RANK and not len(params):  # Newton steps are quicker along a ridge.
         iterations = min(iterations, 200)
     modes: list[Mode] = []
+    starts = _starts(density)
     with np.errstate(all="ignore"):
-        for number, start in zip(range(count or 3 * usual), _starts(density), strict=False):
-            if count is None and number == usual and _agree(density, modes):
+        for number in range(count or _MORE_STARTS * usual):
+            is_mixture = bool(density.problem.summed)
+            if count is None and number == usual and not is_mixture and _agree(density, modes):
                 break
+            start = _hop(modes) if modes and number > 5 and number % 2 else next(starts)
             jitter = normals(len(params)) if number and not size else 0
             mode = _mean_field(density, start, params + jitter, noise, iterations, modes)
             if mode.elbo > -math.inf and not _is_known(mode, modes):
@@ -84,7 +89,17 @@ def _starts(density: Density) -> Iterator[Array]:
     yield density.origin
     for reach in itertools.cycle([1.2, 2.5]):
         nearby = reach * normals(len(density.origin))
-        yield from (nearby, -nearby, density.prior_position())
+        yield from (nearby, -nearby)
+        for strategy in (init_to_sample, *[density.problem.start_among_data] * 3):
+            yield density.position_by(strategy)
+
+
+def _hop(modes: list[Mode]) -> Array:
+    """A start near the best mode. The modes so far show the scale of the data, as no prior need."""
+    best, locs = max(modes, key=lambda mode: mode.elbo), np.stack([mode.loc for mode in modes])
+    reach = np.maximum(locs.std(0), np.maximum(np.abs(best.loc) / 2, 1))
+    is_moved = normals(len(reach)) > -0.3
+    return best.loc + is_moved * reach * normals(len(reach))
 
 
 def _mean_field(

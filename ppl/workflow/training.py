@@ -26,17 +26,16 @@ _TOLERANCE = 0.1  # In posterior standard deviations.
 
 
 def default_optimizer(
-    settled: frozenset[str] = frozenset(), limit: float | None = None
+    settled: frozenset[str] = frozenset(), limit: float | None = None, rate: float = 0.03
 ) -> PyroOptim:
     """Adam, with small steps for networks and for the parameters that are ``settled`` already.
 
-    ``limit`` is for a guide that starts near its optimum, whose gradients are clipped there.
+    The gradients of the others are clipped at ``limit``.
     """
 
     def options(name: str) -> dict[str, float]:
         is_network = any(word in name.rpartition(".")[2] for word in ("weight", "bias"))
-        rate = 0.003 if is_network and "." in name else 0.03 if limit is None else 0.015
-        return {"lr": 1e-4 if name in settled else rate}
+        return {"lr": 1e-4 if name in settled else 0.003 if is_network and "." in name else rate}
 
     def clipping(name: str) -> dict[str, float]:
         return {} if limit is None or name in settled else {"clip_value": limit}
@@ -66,6 +65,11 @@ class Trainer:
     """With ``tunes``, the optimizer is ours: its rate is set, and its iterates are averaged."""
 
     def __init__(self, svi: SVI, problem: Problem, schedule: Schedule, tunes: bool) -> None:
+        if taken := sorted(problem.kwargs.keys() & {"compile", "checkpoint", "checkpoint_every"}):
+            raise TypeError(
+                f"The model's keyword {taken[0]!r} is also one of SVI.run's. Pass it by position, "
+                "or bind it with functools.partial."
+            )
         self.svi, self.schedule, self.tunes = svi, schedule, tunes
         self._args, self._kwargs = problem.args, problem.kwargs
         self.losses: list[Tensor] = []

@@ -264,6 +264,22 @@ def test_restarts_find_the_better_mode():
     assert fit(model, restarts=30).sample()["z"].mean() == pytest.approx(12, abs=0.2)
 
 
+def test_ordered_mixture_finds_every_cluster_unaided():
+    clusters = [-20 + 2 * torch.randn(50), 5 + torch.randn(100), 30 + 4 * torch.randn(50)]
+
+    def model(y):
+        weights = ppl.sample("weights", dist.Dirichlet(torch.ones(3)))
+        mu = ppl.sample("mu", dist.ImproperUniform(dist.constraints.ordered_vector, (), (3,)))
+        with ppl.plate("components", 3):
+            ppl.sample("mu_prior", dist.Normal(0.0, 30.0), obs=mu)
+            parts = dist.Normal(mu, ppl.sample("sigma", dist.HalfNormal(5.0)))
+        with ppl.plate("rows", len(y)):
+            ppl.sample("y", dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=y)
+
+    found = fit(model, torch.cat(clusters)).sample()["mu"].mean(0)
+    assert found.tolist() == pytest.approx([x.mean().item() for x in clusters], abs=0.1)
+
+
 def test_seeded_fits_in_threads_equal_lone_ones_and_leave_no_trace():
     def run(seed):
         result = fit(level_model, READINGS + seed, guide=written_guide, steps=40, seed=seed)
@@ -298,6 +314,11 @@ def test_fits_that_share_a_guide_keep_their_own_values():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_keyword_of_the_model_is_not_taken_for_an_option_of_svi():
+    with pytest.raises(TypeError, match="'checkpoint'"):
+        fit(lambda checkpoint: level_model(READINGS), checkpoint="file")
 
 
 def test_handlers_around_the_call_are_not_ignored_silently():
