@@ -12,7 +12,7 @@ from ppl.compiler.arguments import Arguments
 from ppl.compiler.errors import CompileError
 from ppl.compiler.lower import KEY
 from ppl.compiler.native.builder import I64, Function, Module
-from ppl.compiler.native.driver import Plan, Tiles, driver
+from ppl.compiler.native.driver import Plan, driver
 from ppl.compiler.native.engine import MachineCode
 from ppl.compiler.reach import Snapshot
 from ppl.compiler.trial import record_twice
@@ -73,44 +73,33 @@ class Entry:
         variant = Variant(recording.recorder, snapshot, [recording.argument], hoist=True)
         variant.connect(_NO_ARGUMENTS, snapshot)
         variant.calibrate()
-        self._program = program = variant.program
+        self._variant, self._program = variant, variant.program
+        program = variant.program
         (output,) = recording.recorder.tape.outputs
         self._feed = recording.argument.clone()
         self._output = torch.empty(output.layout.shape, dtype=output.dtype, device="cpu")
-        self._key = torch.zeros((), dtype=torch.int64, device="cpu")
-        storage = recording.argument.untyped_storage()
-        source = next(region.source for region in snapshot.regions if region.storage is storage)
-        program.bind(source, self._feed.data_ptr())
+        program.bind(variant.feeds[0], self._feed.data_ptr())
         program.bind(("output", 0), self._output.data_ptr())
         if variant.is_random:
-            program.bind(KEY, self._key.data_ptr())
+            program.bind(KEY, variant.key.data_ptr())
         if not program.run(1):  # This also does the work that is done once.
             raise CompileError("its compiled checks fail where the eager ones passed")
         self.torch_operators = tuple(program.torch_operators)
         advance: Any = driver().advance
-        words = [ctypes.cast(advance, ctypes.c_void_p).value or 0, program._plan_address]
+        words = [ctypes.cast(advance, ctypes.c_void_p).value or 0, program.plan_address]
         for tensor in (self._feed, self._output):
             words += tensor.data_ptr(), tensor.nbytes
         self._words = (ctypes.c_int64 * len(words))(*words)
         self.handle = ctypes.addressof(self._words)
-        self.address = _trampoline()[0] if all(code for code, _ in self._tasks()) else 0
+        self.address = _trampoline()[0] if program.steps_natively else 0
 
     def __call__(self, argument: int, result: int) -> bool:
         """Does from Python what ``evaluate`` does."""
-        plan = self._program._plan
         ctypes.memmove(self._feed.data_ptr(), argument, self._feed.nbytes)
-        plan[Plan.RESUME], plan[Plan.FAILED] = plan[Plan.BODY], 0
-        committed = self._program.run(1)
+        committed = self._program.run_again()
         ctypes.memmove(result, self._output.data_ptr(), self._output.nbytes)
         return bool(committed)
 
     def stay_on_one_thread(self) -> None:
         """Keeps large loops off torch's thread pool, for callers that have threads of their own."""
-        for code, table in self._tasks():
-            if code == driver().run_tiles:
-                ctypes.c_int64.from_address(table + 8 * Tiles.PARALLEL_FOR).value = 0
-
-    def _tasks(self) -> list[tuple[int, ...]]:
-        plan = self._program._plan
-        addresses = range(plan[Plan.BODY], plan[Plan.FIXED_PATCHES], 16)
-        return [tuple((ctypes.c_int64 * 2).from_address(task)) for task in addresses]
+        self._program.stay_on_one_thread()

@@ -69,6 +69,7 @@ class Program:
         self._link([*once, *body], tasks, len(once))
         self._draws, self._float_reads = lowered.draws, lowered.float_reads
         self.reads_floats = bool(lowered.float_reads)
+        self.steps_natively = all(task.function for stage in tasks[len(once) :] for task in stage)
         self.torch_operators = sorted({str(call.op) for call, _ in self._calls.values()})
 
     def bind(self, source: Hashable, address: int) -> None:
@@ -85,14 +86,24 @@ class Program:
         plan, advance = self._plan, self._driver.advance
         plan[0], plan[1] = steps, 0  # Plan.STEPS and Plan.DONE, without the cost of an enum.
         try:
-            while request := advance(self._plan_address):
+            while request := advance(self.plan_address):
                 call, table = self._calls[request]
                 if not call(table[: len(call.views)]):
                     plan[Plan.FAILED] |= Failure.BY_CHANCE
         except BaseException:
-            self._driver.abandon(self._plan_address)
+            self._driver.abandon(self.plan_address)
             raise
         return int(plan[1])
+
+    def run_again(self) -> int:
+        """Runs one more step, trusting what the last run computed once."""
+        self._plan[Plan.RESUME], self._plan[Plan.FAILED] = self._plan[Plan.BODY], 0
+        return self.run(1)
+
+    def stay_on_one_thread(self) -> None:
+        """Keeps large loops off torch's thread pool."""
+        for header in self._tile_headers:
+            header[Tiles.PARALLEL_FOR] = 0
 
     @property
     def committed(self) -> int:
@@ -164,6 +175,7 @@ class Program:
     def _link(self, stages: list[Stage], tasks: list[list[_Task]], once: int) -> None:
         """Lays out the tables, tasks, patches and copies that the driver walks."""
         self._tables: list[object] = []
+        self._tile_headers: list[ctypes.Array[ctypes.c_int64]] = []
         self._calls: dict[int, tuple[TorchCall, ctypes.Array[ctypes.c_int64]]] = {}
         patches: dict[bool, list[int]] = {False: [], True: []}
         slots = ctypes.addressof(self._slots)
@@ -198,7 +210,8 @@ class Program:
                     Tiles.FIRST_TASK: first,
                     Tiles.END_OF_TASKS: first + 8 * len(linked),
                 }
-                linked = [self._driver.run_tiles, ctypes.addressof(allocate([*header.values()]))]
+                self._tile_headers.append(allocate([*header.values()]))
+                linked = [self._driver.run_tiles, ctypes.addressof(self._tile_headers[-1])]
             words += linked
         ends = [0, 2 * once, len(words)]
         copies = [
@@ -211,4 +224,4 @@ class Program:
             ends.append(len(words))
         start = ctypes.addressof(allocate(words))
         self._plan = _words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends])
-        self._plan_address = ctypes.addressof(self._plan)
+        self.plan_address = ctypes.addressof(self._plan)

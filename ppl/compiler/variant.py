@@ -29,11 +29,11 @@ class Variant:
         self._structure = recorder.structure
         self._anchors = snapshot.anchors, recorder.unlisted
         sources = {id(region.storage): region.source for region in snapshot.regions}
-        self._feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
+        self.feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
         used = {storage.source: storage for storage in tape.storages if storage.source is not None}
-        lowered = lower(tape, frozenset(self._feeds))
+        lowered = lower(tape, frozenset(self.feeds))
         self.random_reads, self.is_random = lowered.random_reads, KEY in lowered.inputs
-        self.program = Program(lowered, [KEY, *self._feeds], hoist)
+        self.program = Program(lowered, [KEY, *self.feeds], hoist)
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
         self._written = {source for source, storage in used.items() if storage.written}
         self._changes = [i for i, source in enumerate(snapshot.sources) if source in self._written]
@@ -129,7 +129,7 @@ class Variant:
         keys = torch.empty(steps * self.is_random, dtype=torch.int64, device="cpu").random_()
         rows = {
             source: values
-            for source, values in zip([KEY, *self._feeds], [keys, *feeds], strict=False)
+            for source, values in zip([KEY, *self.feeds], [keys, *feeds], strict=False)
             if source in self._bytes or (source == KEY and self.is_random)
         }
         for source, values in rows.items():
