@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs lessons bench
 
 demo: .venv/with-examples
 	$(BIN)/python examples/quickstart.py
@@ -14,10 +14,20 @@ lint: .venv/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/with-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
+
+lessons: $(patsubst examples/%.py,docs/lessons/%.md,$(wildcard examples/[0-9][0-9]_*.py))
+
+docs/lessons/%.md: examples/%.py | .venv/with-lessons
+	$(BIN)/python docs/tools/render_lessons.py $<
+
 bench: .venv/with-bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/derivatives.py
 	$(BIN)/python benchmarks/mcmc.py
+	$(BIN)/python benchmarks/fit.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/limits.py
 
 $(BIN)/python:
