@@ -244,11 +244,9 @@ def _compare_with_chains(
             if abs(ratio[index] - 1) > shift[index]:
                 reason = f"the fit gives {entry} {ratio[index]:.0%} of the sd that they find"
     if worst > tolerance:
-        advice = _USE_NUTS + (
-            " If a scale governs other latents, try their other parameterisation (LocScaleReparam)."
-            if isinstance(fitted.guide, WhitenedNormal)
-            else " Or leave out guide=, for one that has correlations."
-        )
+        advice = f"{_USE_NUTS} If a scale governs other latents, LocScaleReparam may help."
+        if not isinstance(fitted.guide, WhitenedNormal):
+            advice += " Or leave out guide=: the default one can also follow skew and funnels."
         return _Finding(False, f"short Markov chains move away from it: {reason}.", advice)
     if walk.memory > 0.3:
         reason = "Markov chains from its draws hardly move, so the posterior has another shape."
