@@ -1,5 +1,8 @@
 """Runs a model once and keeps a small record of each latent site."""
 
+import difflib
+import re
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ from ppl.infer.autoguide.supports import bijection, bounds_of, core_of, has_own_
 from ppl.ops.provenance import tensors_in
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
+from ppl.util import user_stacklevel
 
 _BATCH = "<batch>"  # The source of the model's arguments and of its plates' indices.
 
@@ -88,6 +92,7 @@ class Survey(InitMessenger):
         self.problems: list[str] = []
         self._only, self._known = only, known or {}
         self._explicit: set[str] = set()
+        self._seen: set[str] = set()
         self._whole_starts: dict[str, Tensor] = {}
         self._tracker = DependenceTracker()
 
@@ -97,7 +102,22 @@ class Survey(InitMessenger):
         # Autograd shows which bounds come from parameters, even ones hidden by poutine.block.
         with poutine.block(), torch.enable_grad(), self._tracker, self:
             model(*args, **kwargs)
+        self._warn_of_misspelt()
         return self
+
+    def _warn_of_misspelt(self) -> None:
+        """Starting values may name sites that the model lacks, but not nearly match one."""
+        given = getattr(self.init_fn, "keywords", {}).get("values") or ()
+        unstarted = [name for name in self.sites if name not in given]
+        for name in (name for name in given if name not in self._seen):
+            # Names that differ only in a number are siblings, of which one may be hidden.
+            others = [x for x in unstarted if re.sub(r"\d", "", x) != re.sub(r"\d", "", name)]
+            for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+                warnings.warn(
+                    f"There is a starting value for {name!r}, which is not in the model, and none "
+                    f"for site {near!r}. Correct the name, or remove the entry.",
+                    stacklevel=user_stacklevel(),
+                )
 
     def sees_all(self) -> bool:
         """Whether no site that a support or a subsample needs was hidden by ``poutine.block``."""
@@ -161,6 +181,7 @@ class Survey(InitMessenger):
 
     def _pyro_post_sample(self, msg: Message) -> None:
         name = msg["name"]
+        self._seen.add(name)
         if site_is_subsample(msg):
             self.indices[name] = msg["value"]
             for index in tensors_in(msg["value"]):
