@@ -19,7 +19,7 @@ docs: .venv/with-docs
 
 lessons: $(patsubst examples/%.py,docs/lessons/%.md,$(wildcard examples/[0-9][0-9]_*.py))
 
-docs/lessons/%.md: examples/%.py | .venv/with-lessons
+docs/lessons/%.md: examples/%.py docs/tools/render_lessons.py | .venv/with-lessons
 	$(BIN)/python docs/tools/render_lessons.py $<
 
 bench: .venv/with-bench

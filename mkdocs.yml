@@ -13,6 +13,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -26,13 +27,15 @@ plugins:
         python:
           options:
             docstring_style: sphinx
-            force_inspection: true # Handlers and optimizers are made at import.
+            docstring_options: { warn_missing_types: false }
+            extensions: [docs/tools/made_at_import.py]
+            show_attribute_values: false
             show_root_heading: true
             show_source: false
             show_bases: false
             merge_init_into_class: true
             separate_signature: true
-            filters: public
+            filters: ["!^_"]
 
 nav:
   - Home: index.md

@@ -14,7 +14,7 @@ from ppl.distributions import constraints
 from ppl.infer import SVI, Trace_ELBO
 from ppl.optim import ClippedAdam
 
-picture = lesson.start(__doc__)
+picture = lesson.start(__doc__)  # From examples/lesson.py: reads --seed and --picture.
 flips = torch.tensor([1.0] * 14 + [0.0] * 6)
 
 """

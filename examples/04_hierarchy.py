@@ -1,4 +1,4 @@
-"""A hierarchical model, from first fit to prediction
+"""A hierarchical model
 
 Groups that resemble one another should share what they learn. A *hierarchical* model draws their
 levels from a common distribution, and learns how wide that is. Such models are among the most

@@ -1,4 +1,4 @@
-"""Neural networks: a VAE, and a network with a posterior
+"""Neural networks
 
 A network can play two parts. In a *variational autoencoder* (VAE) its weights are plain parameters,
 and each data point has a latent. In a *Bayesian neural network* the weights are the latents.

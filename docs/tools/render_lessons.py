@@ -33,7 +33,7 @@ def _blocks(lesson: Path, run: Callable[[ast.Module], str]) -> Iterator[str]:
             text = "\n\n".join(statement.value.value.strip() for statement in statements)
             yield text if start else f"# {int(lesson.name[:2])}. {text}"
             if not start:
-                yield f"Run it with `python examples/{lesson.name}`."
+                yield f'To run it: `pip install ".[lessons]"`, then `python examples/{lesson.name}`.'
             continue
         code = "\n".join(lines[start:done]).strip()
         yield f"```python\n{code}\n```"
@@ -53,8 +53,8 @@ def render(lesson: Path, picture: Path) -> str:
         return output.getvalue()
 
     sys.argv[:] = [str(lesson), "--picture", str(picture)]
-    blocks = [f"<!-- Written by `make lessons` from examples/{lesson.name}. -->"]
-    return "\n\n".join([*blocks, *_blocks(lesson, run)]) + "\n"
+    origin = f"<!-- Written by `make lessons` from examples/{lesson.name}. -->\n"
+    return "\n\n".join([*_blocks(lesson, run), origin])
 
 
 if __name__ == "__main__":
