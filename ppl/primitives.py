@@ -187,6 +187,7 @@ class plate(PlateMessenger):
     :param subsample: the positions of the minibatch, to use instead of drawing them.
     :param dim: the negative batch dim; by default, the rightmost one that is free.
     :param device: where to put the index.
+    :param labels: a distinct name for each entry, for ``ppl.fit``; it also sets the size.
     """
 
 

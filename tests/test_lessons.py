@@ -14,6 +14,8 @@ RENDERER = runpy.run_path(str(ROOT / "docs/tools/render_lessons.py"))
 OUTPUT = re.compile(r'```text title="Output"\n.*?```', re.DOTALL)
 
 
+# ArviZ and matplotlib use features that their own dependencies have deprecated.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("lesson", RENDERER["LESSONS"], ids=lambda lesson: lesson.stem)
 def test_lesson(lesson, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])

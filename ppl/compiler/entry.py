@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ppl.compiler.arguments import Arguments
 from ppl.compiler.errors import CompileError
-from ppl.compiler.lower import KEY
 from ppl.compiler.native.builder import I64, Function, Module
 from ppl.compiler.native.driver import Plan, driver
 from ppl.compiler.native.engine import MachineCode
@@ -71,7 +70,7 @@ class Entry:
         self._recording = recording  # It keeps the data alive.
         snapshot = recording.snapshot
         variant = Variant(recording.recorder, snapshot, [recording.argument], hoist=True)
-        variant.connect(_NO_ARGUMENTS, snapshot)
+        variant.connect((), snapshot)
         variant.calibrate()
         self._variant, self._program = variant, variant.program
         program = variant.program
@@ -80,8 +79,6 @@ class Entry:
         self._output = torch.empty(output.layout.shape, dtype=output.dtype, device="cpu")
         program.bind(variant.feeds[0], self._feed.data_ptr())
         program.bind(("output", 0), self._output.data_ptr())
-        if variant.is_random:
-            program.bind(KEY, variant.key.data_ptr())
         if not program.run(1):  # This also does the work that is done once.
             raise CompileError("its compiled checks fail where the eager ones passed")
         self.torch_operators = tuple(program.torch_operators)

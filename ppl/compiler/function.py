@@ -4,9 +4,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ppl.compiler.arguments import Arguments
 from ppl.compiler.errors import CompileError, Disturbed
 from ppl.compiler.reach import Opaque, Snapshot
 from ppl.compiler.record import Recorder
-from ppl.compiler.torch_internals import is_transformed
+from ppl.compiler.torch_internals import is_transformed, watch_layouts
 from ppl.compiler.trial import record, record_twice
 from ppl.compiler.variant import Variant
 from ppl.compiler.varying import VaryingFloats
@@ -59,8 +59,19 @@ class Report:
 class Call:
     """One call's arguments, the state that it can reach, and the programs that fit both."""
 
-    arguments: Arguments
+    args: Args
+    kwargs: Kwargs
+    tensors: Sequence[Tensor]
     snapshot: Snapshot
+    variants: list[Variant]
+
+
+class _Shortcut(NamedTuple):
+    """The programs of the last call, if all its arguments were positional tensors."""
+
+    has_layouts: Callable[..., bool]
+    count: int
+    modes: Hashable
     variants: list[Variant]
 
 
@@ -79,6 +90,7 @@ class CompiledFunction(Opaque, ABC):
         self._native_only = native_only
         self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         self._snapshot: Snapshot | None = None
+        self._shortcut: _Shortcut | None = None
         self._refusals: dict[Hashable, str] = {}
         self._floats = VaryingFloats()
         self._layouts: set[Hashable] = set()
@@ -143,9 +155,25 @@ class CompiledFunction(Opaque, ABC):
 
     def prepare(self, args: Args, kwargs: Kwargs) -> Call:
         """Looks up the programs that fit a call, and connects the first to its tensors."""
-        arguments = Arguments(args, kwargs, self._floats.dtypes)
-        roots = self.context() + arguments.objects
-        snapshot = self._snapshot
+        shortcut, snapshot = self._shortcut, self._snapshot
+        if (
+            shortcut
+            and snapshot
+            and shortcut.variants
+            and len(args) == shortcut.count
+            and not kwargs
+            and shortcut.has_layouts(*args)
+            and not any(map(vars, args))
+            and _modes() == shortcut.modes
+            and snapshot.holds(self.context())
+        ):
+            shortcut.variants[0].connect(args, snapshot)
+            return Call(args, kwargs, args, snapshot, shortcut.variants)
+        return self._look_up(args, kwargs)
+
+    def _look_up(self, args: Args, kwargs: Kwargs) -> Call:
+        arguments, self._shortcut = Arguments(args, kwargs, self._floats.dtypes), None
+        roots, snapshot = self.context() + arguments.objects, self._snapshot
         if snapshot is None or not snapshot.holds(roots):
             try:
                 earlier, snapshot = snapshot, Snapshot(roots)
@@ -160,10 +188,13 @@ class CompiledFunction(Opaque, ABC):
         if variants:
             if variants[0] is not self._latest:
                 self._cache.move_to_end(key)
-            variants[0].connect(arguments, snapshot)
+            variants[0].connect(arguments.tensors, snapshot)
+            is_flat = not (kwargs or arguments.scalars or snapshot.compares_identity)
+            if is_flat and variants[0] is self._latest:
+                self._shortcut = _Shortcut(watch_layouts(args), len(args), _modes(), variants)
         elif key in self._refusals:
             raise CompileError(self._refusals[key])
-        return Call(arguments, snapshot, variants or [])
+        return Call(args, kwargs, arguments.tensors, snapshot, variants or [])
 
     def run(self, call: Call, steps: int, feeds: Sequence[Tensor] = ()) -> Tensor:
         """Makes up to ``steps`` calls natively, and gives their scalar results.
@@ -185,7 +216,7 @@ class CompiledFunction(Opaque, ABC):
         key = None  # A call takes one number from the generator, however many programs it tries.
         for position, variant in enumerate(call.variants):
             if position:
-                variant.connect(call.arguments, call.snapshot)
+                variant.connect(call.tensors, call.snapshot)
             committed, result = variant.call(call.snapshot, key)
             if committed:
                 self._latest, self._debt = variant, max(self._debt - 1, 0)
@@ -196,10 +227,13 @@ class CompiledFunction(Opaque, ABC):
                 return self._replay(call, variant, strict)
             if variant.is_random and key is None:
                 key = variant.key
-        if not strict and self._is_rare(tuple(call.arguments.layouts)):
+        if not strict and self._is_rare(tuple(self._arguments(call).layouts)):
             self.refuse("its arguments have had many shapes, and this one has seldom come")
-            return self.eager(call.arguments.args, call.arguments.kwargs)
+            return self.eager(call.args, call.kwargs)
         return self._compile_and_call(call, strict, key)
+
+    def _arguments(self, call: Call) -> Arguments:
+        return Arguments(call.args, call.kwargs, self._floats.dtypes)
 
     def _is_rare(self, layouts: Hashable) -> bool:
         if layouts in self._layouts or len(self._layouts) < _FREE_LAYOUTS:
@@ -214,7 +248,7 @@ class CompiledFunction(Opaque, ABC):
         recorders: list[Recorder] = []
         self.refuse("the call failed one of the checks in its native code, and was made eagerly")
         tape, draws = variant.tape, variant.program.draws()
-        result = record(self.function, call.arguments, call.snapshot, recorders, tape, draws)
+        result = record(self.function, self._arguments(call), call.snapshot, recorders, tape, draws)
         if recorders[0].divergence is None:  # Rounding decided a check.
             return result
         position, line = recorders[0].divergence
@@ -231,22 +265,24 @@ class CompiledFunction(Opaque, ABC):
     def _remember_refusal(self, call: Call, reason: str) -> None:
         if len(self._refusals) >= _MAX_SIGNATURES:
             self._refusals.clear()
-        key = _key(call.arguments, call.snapshot)
+        key, self._shortcut = _key(self._arguments(call), call.snapshot), None
         self._refusals[key] = reason
         self._cache.pop(key, None)
 
     def _compile_and_call(self, call: Call, strict: bool, key: Tensor | None) -> Any:
         began, rng_state = time.perf_counter(), torch.get_rng_state()
-        args, kwargs, before = call.arguments.args, call.arguments.kwargs, call.snapshot
+        args, kwargs, before = call.args, call.kwargs, call.snapshot
+        self._shortcut = None
         first = Recorder(before)
         started = first.run(lambda: self.start(args, kwargs))
         try:
             snapshot = self._snapshot = Snapshot(before.roots)
-            call = Call(Arguments(args, kwargs, self._floats.dtypes), snapshot, call.variants)
+            call = replace(call, snapshot=snapshot)
             if first.refusal is not None and first.rules_out_trials:
                 raise CompileError(first.refusal)
-            recorder, variant = self._compile(call)
-            variant.connect(call.arguments, snapshot)
+            arguments = self._floats.revise(self.function, self._arguments(call), snapshot)
+            recorder, variant = self._compile(arguments, snapshot)
+            variant.connect(arguments.tensors, snapshot)
         except CompileError as error:
             self._debt += _CALLS_TO_REPAY
             # A trial that raised may only have been unlucky, as may one that a thread disturbed.
@@ -267,12 +303,10 @@ class CompiledFunction(Opaque, ABC):
         committed, result = variant.call(snapshot, key)
         return result if committed else self._replay(call, variant, strict)
 
-    def _compile(self, call: Call) -> tuple[Recorder, Variant]:
-        """Compiles with tensors for the float arguments that have changed, if that works."""
-        call.arguments = self._floats.revise(self.function, call.arguments, call.snapshot)
-        recorder = record_twice(self.function, call.arguments, call.snapshot)
+    def _compile(self, arguments: Arguments, snapshot: Snapshot) -> tuple[Recorder, Variant]:
+        recorder = record_twice(self.function, arguments, snapshot)
         try:
-            variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
+            variant = Variant(recorder, snapshot, self.feeds(), self.hoists)
         except CompileError:
             raise
         except Exception as error:  # A fault of ours must not end a fit that runs eagerly.
@@ -283,12 +317,13 @@ class CompiledFunction(Opaque, ABC):
         return recorder, variant
 
     def _store(self, call: Call, variant: Variant, seconds: float) -> None:
-        variants = self._cache.setdefault(_key(call.arguments, call.snapshot), [])
+        arguments = self._arguments(call)
+        variants = self._cache.setdefault(_key(arguments, call.snapshot), [])
         variants[:] = [variant, *variants[: _MAX_BRANCHES - 1]]
         call.variants, self._latest = variants, variant
         if len(self._cache) > _MAX_SIGNATURES:
             self._cache.popitem(last=False)
-        layouts = tuple(call.arguments.layouts)
+        layouts = tuple(arguments.layouts)
         if layouts in self._layouts or len(self._layouts) >= _MAX_SIGNATURES:
             self._debt += _CALLS_TO_REPAY
         else:
@@ -306,7 +341,11 @@ class CompiledFunction(Opaque, ABC):
         )
 
 
-def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:
+def _modes() -> Hashable:
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    modes = torch.is_grad_enabled(), torch.get_default_dtype(), autocast
-    return snapshot.key, modes, arguments.aliases(snapshot), *arguments.layouts, *arguments.scalars
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+
+
+def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:
+    aliases = arguments.aliases(snapshot)
+    return snapshot.key, _modes(), aliases, *arguments.layouts, *arguments.scalars

@@ -13,7 +13,7 @@ from ppl.compiler.graph import Node, Value
 from ppl.compiler.lower import Lowered
 from ppl.compiler.memory import Arena
 from ppl.compiler.native.builder import Module
-from ppl.compiler.native.driver import Failure, Plan, Tiles, driver
+from ppl.compiler.native.driver import Failure, Plan, Tiles, driver, words
 from ppl.compiler.native.engine import compile_module
 from ppl.compiler.native.kernel import Address, write_kernel
 from ppl.compiler.schedule import give_scatters_own_bases, live_nodes, schedule
@@ -24,12 +24,6 @@ from ppl.compiler.torch_internals import parallel_for_address
 class _Task(NamedTuple):
     function: str | None  # None for a call into torch.
     table: list[Address]
-
-
-def _words(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
-    array = (ctypes.c_int64 * len(values))()
-    array[:] = list(values)
-    return array
 
 
 def _plan_stages(lowered: Lowered, hoist: bool) -> tuple[list[Stage], list[Stage], set[Node]]:
@@ -140,11 +134,11 @@ class Program:
         self._slots_by_source: dict[Hashable, int] = {}
         self._shadows: dict[Hashable, Tensor] = {}
         self._moving: set[Node] = set()
-        words: list[int] = []
+        content: list[int] = []
 
         def add(node: Node, moving: bool, has_rows: bool) -> int:
-            self._slot_of[node] = len(words)
-            words.extend([0, has_rows * math.prod(node.shape) * node.dtype.itemsize, 0])
+            self._slot_of[node] = len(content)
+            content.extend([0, has_rows * math.prod(node.shape) * node.dtype.itemsize, 0])
             self._moving.update([node] * moving)
             return self._slot_of[node]
 
@@ -156,7 +150,7 @@ class Program:
                 self._shadows[source] = torch.empty(node.shape, dtype=node.dtype, device="cpu")
         for position, output in enumerate(lowered.outputs):
             self._slots_by_source["output", position] = add(output.node, True, True)
-        self._slots = _words(words)
+        self._slots = words(content)
 
     def _write(self, module: Module, stage: Stage) -> list[_Task]:
         first = stage.kernels[0].nodes[0]
@@ -180,8 +174,8 @@ class Program:
         patches: dict[bool, list[int]] = {False: [], True: []}
         slots = ctypes.addressof(self._slots)
 
-        def allocate(words: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
-            self._tables.append(array := _words([*words] or [0]))
+        def allocate(content: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
+            self._tables.append(array := words([*content] or [0]))
             return array
 
         def link_task(task: _Task, stage: Stage) -> list[int]:
@@ -199,7 +193,7 @@ class Program:
                 self._calls[start] = TorchCall(stage.kernels[0].nodes[0]), table
             return [self._code.address(task.function) if task.function else 0, start]
 
-        words: list[int] = []
+        content: list[int] = []
         for stage, stage_tasks in zip(stages, tasks, strict=True):
             linked = [word for task in stage_tasks for word in link_task(task, stage)]
             if stage.tiles > 1:
@@ -212,16 +206,16 @@ class Program:
                 }
                 self._tile_headers.append(allocate([*header.values()]))
                 linked = [self._driver.run_tiles, ctypes.addressof(self._tile_headers[-1])]
-            words += linked
-        ends = [0, 2 * once, len(words)]
+            content += linked
+        ends = [0, 2 * once, len(content)]
         copies = [
             word
             for source, shadow in self._shadows.items()
             for word in (slots + 8 * self._slots_by_source[source], shadow.nbytes)
         ]
         for section in (patches[False], patches[True], copies):
-            words += section
-            ends.append(len(words))
-        start = ctypes.addressof(allocate(words))
-        self._plan = _words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends])
+            content += section
+            ends.append(len(content))
+        start = ctypes.addressof(allocate(content))
+        self._plan = words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends])
         self.plan_address = ctypes.addressof(self._plan)

@@ -18,6 +18,7 @@ import os
 import queue
 import random
 import re
+import site
 import sys
 import types
 import weakref
@@ -51,6 +52,11 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("ppl", "torch", "numpy", "scipy", "pandas", "sklearn", "matplotlib", "zuko"),
     *("opt_einsum", "tqdm", "pytest", "_pytest", "hypothesis"),
 }
+_PACKAGE_FOLDERS = (
+    *site.getsitepackages(),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(os.path.dirname(torch.__file__)) + os.sep,
+)
 # With one of these, code can reach names that it does not mention.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "eval", "globals", "__getattr__"}
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.Size})
@@ -119,6 +125,7 @@ class Snapshot:
         self._running = {frame.f_code for frame in _frames()}
         self._codes: list[types.CodeType] = []
         self._stream: str | None = None
+        self._attributes: set[int] = set()
         self._counters: set[str] = set()
         self._walk()
         self._place_tensors()
@@ -164,11 +171,7 @@ class Snapshot:
         self._peek("torch's validation", validates_distributions)
         for table in registries():
             self.watch.sized.append(table)
-            added = [
-                f
-                for f in table.values()
-                if not str(getattr(f, "__module__", "")).startswith(("torch.", "ppl."))
-            ]
+            added = [f for f in table.values() if not _is_installed(f)]
             self._follow("a registered function", added)
         while self._pending:
             while self._pending:
@@ -331,10 +334,9 @@ class Snapshot:
         kind = type(container)
         if isinstance(container, MUTABLE):
             self.watch.holders.append(container)
-            # Referents show neither string keys nor where one container's items end.
-            if container and ("attributes", id(container)) not in self._done:
-                self.watch.sized.append(container)
-                self.watch.keyed += [container] * isinstance(container, dict)
+            # Referents leave out string keys. Those of a library's attributes do not change.
+            if isinstance(container, dict) and container and id(container) not in self._attributes:
+                self.watch.keyed.append(container)
         if kind.__module__ not in ("builtins", "collections"):
             self._follow(_TYPE, [kind])
             self._follow(name, [getattr(container, "__dict__", None)])
@@ -413,7 +415,7 @@ class Snapshot:
             self.watch.shared.update(map(id, item.shared_tables()))
         children = [child for child in gc.get_referents(item) if child is not kind]
         self.watch.holders.append(item)
-        self._done.add(("attributes", id(attributes)))
+        self._attributes.add(id(attributes))
         self._follow(name, [*children, attributes if type(attributes) is dict else None])
         if isinstance(item, operator.attrgetter | operator.methodcaller):
             self._names.update(re.findall(r"\w+", repr(item)))
@@ -447,6 +449,12 @@ class Snapshot:
             self._facts.append((name, (region.source, byte_range(tensor)[0] - region.start)))
         self.sources = [region.source for region in regions]  # One for each tensor.
         self.regions = list(dict(zip(self.sources, regions, strict=True)).values())
+
+
+def _is_installed(function: object) -> bool:
+    """Whether a function comes with a package, rather than from the user's own files."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return str(getattr(module, "__file__", "")).startswith(_PACKAGE_FOLDERS)
 
 
 def _frames() -> Iterator[types.FrameType]:

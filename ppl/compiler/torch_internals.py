@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,8 +151,8 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_positions(op)]
 
 
-def watch_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:
-    """A quick test that the tensors still have their dtype, shape, strides and requires_grad.
+def watch_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments have the type, dtype, layout and requires_grad of these.
 
     It also fails under other thread-local modes than the present ones, such as inference mode.
     """
@@ -162,7 +162,8 @@ def watch_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
     )
-    return partial(guards.check, *tensors)
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 def bump_versions(tensors: list[Tensor]) -> None:

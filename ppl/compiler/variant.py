@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.compiler.arguments import Arguments
 from ppl.compiler.errors import CompileError
 from ppl.compiler.lower import KEY, lower
 from ppl.compiler.program import Program
@@ -43,22 +42,29 @@ class Variant:
             if isinstance(source, tuple) and source[0] != "state"
         ]
         self._outputs = [(out.node.dtype, out.layout) for out in lowered.outputs]
+        # Making a tensor like another is quicker than making it from a description.
+        self._scalars = {t: torch.empty((), dtype=t, device="cpu") for t, _ in self._outputs}
         self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
         self.key = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._bind_key(self.key)
         for source, address in self._addresses.items():
             self.program.bind(source, address)
 
-    def connect(self, arguments: Arguments, snapshot: Snapshot) -> None:
-        """Points the program at this call's tensors."""
+    def _bind_key(self, keys: Tensor) -> None:
+        if self.is_random:
+            self.program.bind(KEY, keys.data_ptr())
+
+    def connect(self, tensors: Sequence[Tensor], snapshot: Snapshot) -> None:
+        """Points the program at a call's tensor arguments, and at the snapshot's tensors."""
         moved: dict[Hashable, int] = {}
         if self._snapshot_id is not snapshot.token:
             moved = {r.source: r.address for r in snapshot.regions if r.source in self._bytes}
         for source, position in self._arguments:
-            address = arguments.tensors[position].data_ptr()
+            address = tensors[position].data_ptr()
             if source in self._written:
-                bump_versions([arguments.tensors[position]])
+                bump_versions([tensors[position]])
             if address != self._addresses.get(source):
                 moved[source] = address
         if moved:
@@ -86,14 +92,15 @@ class Variant:
         """
         if self.program.reads_floats:
             outputs = self._new_outputs()  # noqa: F841 (the program writes to them)
-            if self.is_random:
-                self.program.bind(KEY, self.key.data_ptr())
             self.program.calibrate()
 
     def _new_outputs(self) -> list[Tensor]:
         outputs = []
         for position, (dtype, (shape, strides, _)) in enumerate(self._outputs):
-            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            if shape:
+                outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            else:
+                outputs.append(torch.empty_like(self._scalars[dtype]))
             self.program.bind(("output", position), outputs[-1].data_ptr())
         return outputs
 
@@ -103,8 +110,10 @@ class Variant:
         ``key`` is that of another program which has just rejected this call.
         """
         program = self.program
-        if self.is_random:
-            program.bind(KEY, (self.key.random_() if key is None else key).data_ptr())
+        if key is not None:
+            self.key.copy_(key)
+        elif self.is_random:
+            self.key.random_()
         outputs = self._new_outputs()
         if not program.run(1):
             return False, None
@@ -127,18 +136,16 @@ class Variant:
         program.bind(("output", 0), results.data_ptr())
         state = torch.get_rng_state()
         keys = torch.empty(steps * self.is_random, dtype=torch.int64, device="cpu").random_()
-        rows = {
-            source: values
-            for source, values in zip([KEY, *self.feeds], [keys, *feeds], strict=False)
-            if source in self._bytes or (source == KEY and self.is_random)
-        }
+        self._bind_key(keys)
+        rows = {name: x for name, x in zip(self.feeds, feeds, strict=False) if name in self._bytes}
         for source, values in rows.items():
             program.bind(source, values.data_ptr())
         try:
             return results[: program.run(steps)]
         finally:
             self._note_writes(snapshot)
-            for source in rows.keys() - {KEY}:
+            self._bind_key(self.key)
+            for source in rows:
                 program.bind(source, self._addresses[source])
             if program.committed < steps:
                 torch.set_rng_state(state)

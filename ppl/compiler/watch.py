@@ -1,6 +1,5 @@
 """Notices changes to a fixed set of Python objects quickly, and can take them back."""
 
-import ctypes
 import gc
 import types
 import zlib
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ppl.compiler.native.references import References
 from ppl.compiler.torch_internals import ACCUMULATION_HOOKS, GRADIENT_HOOKS, watch_layouts
 
 LEAF_FACTS = attrgetter("grad", GRADIENT_HOOKS, ACCUMULATION_HOOKS)
@@ -28,11 +28,6 @@ def fingerprint(buffer: Any) -> object:
     return array.dtype, array.shape, zlib.crc32(array if is_direct else array.tobytes())  # type: ignore[arg-type]
 
 
-def _identities(objects: tuple[object, ...]) -> bytes:
-    """The addresses in a tuple, which compare far faster than with ``is`` on each pair."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
-
-
 def _items(container: Any) -> list[int]:
     return list(
         map(id, chain(container, container.values() if isinstance(container, dict) else ()))
@@ -45,8 +40,8 @@ class Watch:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.holders: list[Any] = []  # By the identities of all that they refer to.
-        self.sized: list[Any] = []  # By length.
-        self.keyed: list[Any] = []  # By the identities of their keys.
+        self.sized: list[dict[str, Any]] = []  # By length.
+        self.keyed: list[dict[Any, Any]] = []  # By the identities of their keys.
         self.instances: list[object] = []  # By class and attribute dict.
         self.peeks: list[Callable[[], object]] = []  # By the identity of the result.
         self.probes: list[tuple[Callable[[], object], object]] = []  # By the value of the result.
@@ -68,31 +63,25 @@ class Watch:
 
     def seal(self, roots: Sequence[object]) -> None:
         self.leaves = [tensor for tensor in self.tensors if tensor.requires_grad and tensor.is_leaf]
-        self._layouts_hold = watch_layouts(self.tensors)
-        # Keeping the objects keeps their addresses from being used again.
-        self._objects, self._observed = self._observe(roots)
+        self._has_layouts = watch_layouts(self.tensors)
+        self._addresses = [*map(Tensor.data_ptr, self.tensors)]
+        entries = zip(self._spaces, self._names, strict=True)
+        self._references = References(
+            self.holders, self.keyed, self.sized, entries, self._others(roots)
+        )
 
     def holds(self, roots: Sequence[object]) -> bool:
         """Whether ``roots`` are the sealed ones, and nothing has changed but tensors' contents."""
         return (
-            self._observe(roots)[1] == self._observed
-            and self._layouts_hold()
+            not self._references.differ(self._others(roots))
+            and [*map(Tensor.data_ptr, self.tensors)] == self._addresses
+            and self._has_layouts(*self.tensors)
             and (not self.probes or all(probe() == value for probe, value in self.probes))
         )
 
-    def _observe(self, roots: Sequence[object]) -> tuple[tuple[object, ...], list[object]]:
-        """Runs in C from end to end, since it comes before every compiled call."""
-        objects = (
-            *map(dict.get, self._spaces, self._names, repeat(ABSENT)),
-            *gc.get_referents(*self.holders),
-            *chain(
-                *self.keyed, *map(LEAF_FACTS, self.leaves), *map(_CLASS_AND_DICT, self.instances)
-            ),
-            *map(call, self.peeks),
-            *roots,
-        )
-        addresses = map(Tensor.data_ptr, self.tensors)
-        return objects, [_identities(objects), *map(len, self.sized), *addresses]
+    def _others(self, roots: Sequence[object]) -> tuple[object, ...]:
+        facts = chain(*map(LEAF_FACTS, self.leaves), *map(_CLASS_AND_DICT, self.instances))
+        return *roots, *map(call, self.peeks), *facts
 
     def save(self) -> Callable[[], None]:
         """Returns a function that puts back what the watched objects hold now."""

@@ -12,7 +12,7 @@ A program is data: arrays of 64-bit words that this fixed code walks.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
@@ -68,19 +68,27 @@ class Driver(NamedTuple):
     code: MachineCode
 
 
+def words(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
+    """An array for native code to read."""
+    array = (ctypes.c_int64 * len(values))()
+    array[:] = list(values)
+    return array
+
+
 @contextmanager
-def _records(start: Reg, stop: Reg, words: int, *variables: Var) -> Iterator[list[Reg]]:
+def records(start: Reg, stop: Reg, size: int, *variables: Var) -> Iterator[list[Reg]]:
+    """A loop over the records of ``size`` words between two addresses."""
     function = start.function
     with (
         function.when(start < stop, *variables),
-        function.count(start, stop, *variables, step=8 * words) as record,
+        function.count(start, stop, *variables, step=8 * size) as record,
     ):
-        yield [function.load(record, word) for word in range(words)]
+        yield [function.load(record, word) for word in range(size)]
 
 
 def _patch(start: Reg, stop: Reg, step: Reg) -> None:
     function = start.function
-    with _records(start, stop, 3) as (entry, slot, offset):
+    with records(start, stop, 3) as (entry, slot, offset):
         base, stride, flip = (function.load(slot, word) for word in range(3))
         function.store(base + step * stride + (step & 1) * flip + offset, entry)
 
@@ -90,7 +98,7 @@ def _finish(plan: Reg) -> None:
     is_odd = (function.load(plan, Plan.DONE) & 1).ne(0)
     with function.when(is_odd & function.load(plan, Plan.RESUME).ne(0)):
         copies = function.load(plan, Plan.COPIES), function.load(plan, Plan.END)
-        with _records(*copies, 2) as (slot, size):
+        with records(*copies, 2) as (slot, size):
             home = function.load(slot)
             function.call("memmove", [home, home + function.load(slot, 2), size], I64, 1)
     function.store(function.constant(0), plan, Plan.RESUME)
@@ -138,7 +146,7 @@ def _write_run_tiles(module: Module) -> str:
     worker = Function(module, [(I64, 1)] * 3)
     start, stop, table = worker.parameters
     tasks = worker.load(table, Tiles.FIRST_TASK), worker.load(table, Tiles.END_OF_TASKS)
-    with worker.count(start, stop) as tile, _records(*tasks, 2) as (kernel, kernel_table):
+    with worker.count(start, stop) as tile, records(*tasks, 2) as (kernel, kernel_table):
         failed = worker.call_address(kernel, [kernel_table, tile])
         with worker.when(failed.ne(0)):
             worker.store(failed, table, Tiles.FAILED)
