@@ -85,6 +85,8 @@ class CompiledFunction(Opaque, ABC):
 
     #: Whether to compute once a run what depends on data alone.
     hoists = False
+    #: Whether a result that is one tensor may be overwritten by the next call.
+    reuses_result = False
 
     def __init__(self, native_only: bool = False) -> None:
         self._native_only = native_only
@@ -219,7 +221,7 @@ class CompiledFunction(Opaque, ABC):
                 variant.connect(call.tensors, call.snapshot)
             committed, result = variant.call(call.snapshot, key)
             if committed:
-                self._latest, self._debt = variant, max(self._debt - 1, 0)
+                self._latest, self._debt = variant, self._debt - 1 if self._debt > 1 else 0
                 if position:
                     call.variants.insert(0, call.variants.pop(position))
                 return result
@@ -294,6 +296,8 @@ class CompiledFunction(Opaque, ABC):
             self.refuse(str(error), strict)
             return self.finish(started, args, kwargs)
         variant.calibrate()
+        if self.reuses_result:
+            variant.reuse_output()
         self._store(call, variant, time.perf_counter() - began)
         if not self.can_restart(before, snapshot):
             return self.finish(started, args, kwargs)

@@ -26,6 +26,7 @@ __all__ = [
 ]
 
 _NOTHING = nullcontext()
+bump_versions = torch._C._increment_version  # Tells autograd that tensors have been written to.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 # The attributes that Tensor.register_hook and register_post_accumulate_grad_hook fill.
 GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -164,11 +165,6 @@ def watch_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     )
     check: Callable[..., bool] = guards.check
     return check
-
-
-def bump_versions(tensors: list[Tensor]) -> None:
-    """Tells autograd that native code has written to these tensors."""
-    torch._C._increment_version(tensors)
 
 
 @cache

@@ -1,6 +1,7 @@
 """A program for one signature of a function, connected to the tensors of a call."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -35,15 +36,15 @@ class Variant:
         self.program = Program(lowered, [KEY, *self.feeds], hoist)
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
         self._written = {source for source, storage in used.items() if storage.written}
-        self._changes = [i for i, source in enumerate(snapshot.sources) if source in self._written]
+        changed = [at for at, source in enumerate(snapshot.sources) if source in self._written]
+        self._changes = changed and itemgetter(changed[0], *changed)  # So always a tuple.
         self._arguments: list[tuple[Hashable, int]] = [
             (source, source[1])
             for source in used
             if isinstance(source, tuple) and source[0] != "state"
         ]
         self._outputs = [(out.node.dtype, out.layout) for out in lowered.outputs]
-        # Making a tensor like another is quicker than making it from a description.
-        self._scalars = {t: torch.empty((), dtype=t, device="cpu") for t, _ in self._outputs}
+        self._reused: Tensor | None = None
         self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
@@ -94,13 +95,15 @@ class Variant:
             outputs = self._new_outputs()  # noqa: F841 (the program writes to them)
             self.program.calibrate()
 
+    def reuse_output(self) -> None:
+        """Makes ``call`` return one and the same tensor, if the result is a single tensor."""
+        if self._returns_tensor:
+            (self._reused,) = self._new_outputs()
+
     def _new_outputs(self) -> list[Tensor]:
         outputs = []
         for position, (dtype, (shape, strides, _)) in enumerate(self._outputs):
-            if shape:
-                outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
-            else:
-                outputs.append(torch.empty_like(self._scalars[dtype]))
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
             self.program.bind(("output", position), outputs[-1].data_ptr())
         return outputs
 
@@ -114,10 +117,11 @@ class Variant:
             self.key.copy_(key)
         elif self.is_random:
             self.key.random_()
-        outputs = self._new_outputs()
+        outputs = self._new_outputs() if self._reused is None else [self._reused]
         if not program.run(1):
             return False, None
-        self._note_writes(snapshot)
+        if self._changes:
+            bump_versions(self._changes(snapshot.tensors))
         if self._returns_tensor:
             return True, outputs[0]
         supply = iter(outputs)
@@ -143,14 +147,13 @@ class Variant:
         try:
             return results[: program.run(steps)]
         finally:
-            self._note_writes(snapshot)
+            if self._changes:
+                bump_versions(self._changes(snapshot.tensors))
             self._bind_key(self.key)
+            if self._reused is not None:
+                program.bind(("output", 0), self._reused.data_ptr())
             for source in rows:
                 program.bind(source, self._addresses[source])
             if program.committed < steps:
                 torch.set_rng_state(state)
                 keys[: program.committed].random_()
-
-    def _note_writes(self, snapshot: Snapshot) -> None:
-        if self._changes:
-            bump_versions([*map(snapshot.tensors.__getitem__, self._changes)])

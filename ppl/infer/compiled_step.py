@@ -55,7 +55,7 @@ def program_state(svi: Stepper) -> list[object]:
 class CompiledStep(CompiledFunction):
     """The loss and its gradient, and the update too if the optimizer is one of ppl's own."""
 
-    hoists = True
+    hoists = reuses_result = True
 
     def __init__(self, svi: Stepper) -> None:
         super().__init__()
@@ -67,10 +67,10 @@ class CompiledStep(CompiledFunction):
         self._obstacle: str | None = None
 
     def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
-        """Takes one step, compiled if it can be, and returns its loss."""
+        """Takes one step, compiled if it can be, and returns its loss, valid until the next step."""
         svi = self._svi
         try:
-            result = self(args, kwargs, strict)
+            result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
             if isinstance(result, Tensor):
                 self._count(1)
                 return result

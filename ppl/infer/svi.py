@@ -324,4 +324,5 @@ def _check_arguments(model: object, guide: object, optim: object, loss: object) 
 
 
 def _as_number(loss: Tensor) -> Any:
-    return tuple(loss.tolist()) if loss.dim() else loss.item()
+    value = loss.tolist()
+    return tuple(value) if type(value) is list else value
