@@ -89,7 +89,7 @@ class Update(_Half):
 
     def apply(self, used: bytes) -> None:
         """Updates the parameters that have a flag in ``used``."""
-        if self._previous is not None and self._previous.arguments.args[0] != used:
+        if self._previous is not None and self._previous.args[0] != used:
             self._previous = None
         self((used,), {}, False)
 
