@@ -70,7 +70,7 @@ class _Shortcut(NamedTuple):
     """The programs of the last call, if all its arguments were positional tensors."""
 
     has_layouts: Callable[..., bool]
-    count: int
+    arity: int
     modes: Hashable
     variants: list[Variant]
 
@@ -162,7 +162,7 @@ class CompiledFunction(Opaque, ABC):
             shortcut
             and snapshot
             and shortcut.variants
-            and len(args) == shortcut.count
+            and len(args) == shortcut.arity
             and not kwargs
             and shortcut.has_layouts(*args)
             and not any(map(vars, args))

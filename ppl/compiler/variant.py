@@ -1,5 +1,6 @@
 """A program for one signature of a function, connected to the tensors of a call."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -48,6 +49,7 @@ class Variant:
         self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
+        self._spans: list[tuple[int, int, Hashable]] = []  # Of what is written, by address.
         self.key = torch.zeros((), dtype=torch.int64, device="cpu")
         self._bind_key(self.key)
         for source, address in self._addresses.items():
@@ -77,13 +79,22 @@ class Variant:
 
     def _check_overlap(self, moved: Mapping[Hashable, int]) -> None:
         """State moves between two copies, so a second view of it would see stale numbers."""
-        addresses = {**self._addresses, **moved}
-        for source, start in moved.items():
+        if self._spans and self._written.isdisjoint(
+            moved
+        ):  # A new batch, which need only miss the state.
+            spans, candidates = self._spans, moved
+        else:
+            candidates = {**self._addresses, **moved}
+            spans = [(candidates[s], candidates[s] + self._bytes[s], s) for s in self._written]
+            spans = sorted((span for span in spans if span[0] < span[1]), key=itemgetter(0))
+        for source, start in candidates.items():
             stop = start + self._bytes[source]
-            for other in addresses if source in self._written else self._written:
-                begin = addresses[other]
-                if begin < stop and start < begin + self._bytes[other] and other != source:
+            after = bisect_left(spans, stop, key=itemgetter(0))
+            # If any span overlaps this one, so does the last before it ends, itself aside.
+            for _, end, other in spans[max(after - 2, 0) : after]:
+                if start < min(end, stop) and other != source:
                     raise CompileError("it writes to a tensor that shares memory with an argument")
+        self._spans = spans
 
     def calibrate(self) -> None:
         """Takes the floats that Python read from native arithmetic instead of torch's.

@@ -338,3 +338,18 @@ def test_threads_can_share_a_function():
     for worker in workers:
         worker.join()
     assert results == {level: {5000 * level} for level in (1.0, 2.0, 3.0)}
+
+
+@pytest.mark.parametrize("start", range(0, 11))
+def test_batch_that_overlaps_written_state(start):
+    def function(batch):
+        for part in parts:
+            part.add_(1)
+        return batch * 2
+
+    memory = np.zeros(14, dtype=np.float32)
+    parts = [torch.from_numpy(memory[at : at + 2]) for at in (3, 5, 8)]
+    fast = jit(function)
+    for batch in (torch.zeros(3), torch.zeros(3), torch.from_numpy(memory[start : start + 3])):
+        assert torch.equal(fast(batch), batch * 2)
+    assert fast.report.compiled == (start in (0, 10))
