@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-__all__ = ["context", "get", "register", "set", "validation_enabled"]
+__all__ = ["context", "get", "register", "set"]
 
 Validator = Callable[[Any], None]
 

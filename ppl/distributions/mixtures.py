@@ -254,6 +254,7 @@ class ZeroInflatedPoisson(ZeroInflatedDistribution):
 
     @property
     def rate(self) -> Tensor:
+        """The mean of the Poisson part."""
         return self.base_dist.rate
 
 
@@ -279,12 +280,15 @@ class ZeroInflatedNegativeBinomial(ZeroInflatedDistribution):
 
     @property
     def total_count(self) -> Tensor:
+        """The ``total_count`` of the negative binomial part."""
         return self.base_dist.total_count
 
     @property
     def probs(self) -> Tensor:
+        """The ``probs`` of the negative binomial part."""
         return self.base_dist.probs
 
     @property
     def logits(self) -> Tensor:
+        """The ``logits`` of the negative binomial part."""
         return self.base_dist.logits

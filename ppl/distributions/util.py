@@ -12,7 +12,6 @@ from torch.distributions.utils import (
     vec_to_tril_matrix,
 )
 
-from ppl.distributions.masking import masked_log_prob, masked_score_parts
 from ppl.distributions.score_parts import scale_and_mask
 from ppl.distributions.shapes import broadcast_shape, sum_leftmost, sum_rightmost
 
@@ -47,8 +46,6 @@ __all__ = [
     "lazy_property",
     "logits_to_probs",
     "logsumexp",
-    "masked_log_prob",
-    "masked_score_parts",
     "probs_to_logits",
     "scalar_like",
     "scale_and_mask",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl import poutine, primitives
-from ppl.distributions.util import masked_log_prob
+from ppl.distributions.masking import masked_log_prob
 from ppl.infer.draws import Values, map_draws
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.observations import as_tensor

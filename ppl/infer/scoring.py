@@ -6,8 +6,9 @@ from typing import TypeVar
 import torch.distributions as td
 from torch import Tensor
 
+from ppl.distributions.masking import masked_log_prob, masked_score_parts
 from ppl.distributions.score_parts import ScoreParts
-from ppl.distributions.util import masked_log_prob, masked_score_parts, scale_and_mask
+from ppl.distributions.util import scale_and_mask
 from ppl.infer.checks import check_log_prob_shape
 from ppl.infer.sites import declares_shape
 from ppl.poutine.enum_messenger import LAYOUT

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl import settings
-from ppl.distributions.util import masked_log_prob
+from ppl.distributions.masking import masked_log_prob
 from ppl.optim import PyroOptim
 from ppl.params import get_param_store
 from ppl.poutine.runtime import Message

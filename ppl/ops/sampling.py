@@ -4,8 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["sample_indices"]
-
 # An operator of its own, so that a recorded step shows one draw rather than the code below.
 _LIBRARY = torch.library.Library("ppl", "DEF")
 _LIBRARY.define(

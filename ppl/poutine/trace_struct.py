@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ppl import settings
-from ppl.distributions.util import masked_log_prob, masked_score_parts, scale_and_mask
+from ppl.distributions.masking import masked_log_prob, masked_score_parts
+from ppl.distributions.util import scale_and_mask
 from ppl.poutine.observations import ONE_DTYPE, diagnose_data, is_dtype_error
 from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import ppl.distributions as dist
 from ppl.distributions import constraints, transforms
+from ppl.distributions.masking import masked_log_prob, masked_score_parts
 from ppl.distributions.score_parts import ScoreParts
-from ppl.distributions.util import masked_log_prob, masked_score_parts, scale_and_mask
+from ppl.distributions.util import scale_and_mask
 
 MASK = torch.tensor([True, False, True])
 
