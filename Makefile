@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/with-examples
 	$(BIN)/python examples/quickstart.py
 
+# Bytecode is cached, so that the tests that start a new process do not each compile ppl again.
 test: .venv/with-test
-	$(BIN)/python -m pytest -q -n 2
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

@@ -1,9 +1,28 @@
 """Every test starts from an empty store and a fixed seed, and leaves no handler active."""
 
+import gc
+import os
+import signal
+
 import pytest
 
 import ppl
 from ppl.poutine.runtime import HANDLER_STACK
+
+
+def pytest_configure(config):
+    # Workers and their subprocesses inherit this. With a thread a core in each, they would spend
+    # their time spinning on each other.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A shell's background job ignores SIGINT, and the tests of Ctrl-C would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Spares each later full collection all the objects of imported libraries and test items.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

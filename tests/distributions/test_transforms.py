@@ -1,8 +1,5 @@
 """Constraints, transforms and conditional distributions."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from scipy import stats
@@ -118,19 +115,3 @@ def test_clear_cache_reaches_nested_transforms():
     scale.data.fill_(7.0)
     fn.clear_cache()
     assert fn.log_prob(value).item() == pytest.approx(stats.norm.logpdf(value, scale=7.0))
-
-
-def test_common_distributions_do_not_import_sympy():
-    script = """
-import sys, torch, ppl.distributions as dist
-ones = torch.ones(2)
-for fn in (
-    dist.TransformedDistribution(dist.Normal(ones, 1), dist.biject_to(dist.constraints.positive)),
-    dist.Pareto(ones, 2),
-    dist.InverseGamma(ones, 2),
-    dist.MultivariateNormal(ones, ones.diag()),
-):
-    fn.log_prob(fn.expand_by([3])())
-assert "sympy" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -419,8 +419,8 @@ def test_interrupt_stops_at_a_whole_step(calls_torch):
     sgd = optim.SGD(lr=1.0)
     svi = SVI(model, no_guide, sgd, Trace_ELBO())
     run(svi, 1)
-    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
         while True:
             run(svi, 10**6)
     assert ppl.param("steps").tolist() == [svi.step_count] * 50

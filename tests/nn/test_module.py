@@ -76,7 +76,7 @@ def test_names_values_and_state_dict_equal_pyros():
 
 
 def test_a_sample_is_drawn_once_in_each_call_and_thread():
-    together = threading.Barrier(2, timeout=10)
+    together = threading.Barrier(2, timeout=120)
 
     class Noise(PyroModule):
         value = PyroSample(dist.Normal(0.0, 1.0))

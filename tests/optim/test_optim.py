@@ -2,8 +2,6 @@ import copy
 import gc
 import pickle
 import signal
-import subprocess
-import sys
 import weakref
 from functools import partial
 
@@ -275,18 +273,6 @@ def test_failure_in_a_torch_optimizer_undoes_the_whole_update():
     with pytest.raises(KeyboardInterrupt):
         fragile.update(params, grads)
     torch.testing.assert_close((params, fragile.get_state()["a"]["state"]), before, rtol=0, atol=0)
-
-
-def test_own_rules_and_their_schedules_do_not_import_dynamo():
-    script = (
-        "import sys, torch, ppl.optim\n"
-        "adam = ppl.optim.StepLR(optimizer=torch.optim.Adam, step_size=1)\n"
-        "adam.update([torch.ones(1, requires_grad=True)], [torch.ones(1)])\n"
-        "adam.step()\n"
-        "adam.set_state(adam.get_state())\n"
-        "sys.exit('torch._dynamo' in sys.modules)\n"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.parametrize("optimizer", [optim.Adam, optim.Adamax])

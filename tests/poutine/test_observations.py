@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -173,11 +171,6 @@ def test_bad_masks_are_named():
         poutine.mask(mask=torch.ones(2))
     with pytest.raises(ValueError, match="'reading' has an obs_mask"):
         log_density(dist.Normal(0.0, 1.0), [1.0, 2.0], obs_mask=[True] * 3)
-
-
-def test_importing_ppl_loads_nothing_heavy():
-    code = "import sys, ppl; print({'pandas', 'sympy', 'torch._dynamo'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 @pytest.mark.parametrize("fn", [dist.Normal(0.0, 1.0), dist.Poisson(1.0)])

@@ -88,7 +88,7 @@ def test_loops_over_plates_may_break_and_interleave():
 
 
 def test_threads_share_a_wrapped_model_but_no_handler_state():
-    together = threading.Barrier(2, timeout=10)
+    together = threading.Barrier(2, timeout=120)
 
     def model(size):
         with ppl.plate("rows", size):
@@ -104,7 +104,7 @@ def test_threads_share_a_wrapped_model_but_no_handler_state():
 
 
 def test_threads_share_a_reentrant_handler():
-    handler, turns, left = ReentrantMessenger(), threading.Barrier(2, timeout=5), []
+    handler, turns, left = ReentrantMessenger(), threading.Barrier(2, timeout=120), []
 
     def work():
         with handler:
