@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.infer.autoguide.dependence import DependenceTracker
 from ppl.infer.flat_gradient import RowWeights
 from ppl.infer.step_diagnosis import listing
 from ppl.infer.stepper import Args, Kwargs
 from ppl.infer.svi_checkpoint import Fit
 from ppl.params import get_param_store
+from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
 from ppl.util import set_rng_seed, user_stacklevel
@@ -39,7 +41,18 @@ class _Site(NamedTuple):
 
 class _Summary(NamedTuple):
     sites: dict[str, _Site]
-    batches: dict[str, tuple[int, int]]  # The rows and full size of plates given a subsample=.
+    batches: dict[str, tuple[int, int]]  # The rows and full size of plates that scale up a batch.
+
+
+class _NameIndices(Messenger):
+    """Makes each plate's indices a source for ``tracker``."""
+
+    def __init__(self, tracker: DependenceTracker) -> None:
+        self._tracker = tracker
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) and not msg["fn"].explicit:
+            self._tracker.name(msg["value"], msg["name"])
 
 
 def inspect_shards(
@@ -54,10 +67,11 @@ def inspect_shards(
     with fit.preserved(), torch.enable_grad():
         set_rng_seed(0)
         guide: dict[str, Message] = {}
+        observed: dict[str, Message] = {}
         own = _Summary({}, {})
         # A custom loss may call them in its own way; a real fault has been raised already.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            guide, own = _run(fit, args, kwargs)
+            guide, observed, own = _run(fit, args, kwargs)
         for name in set(store) - known:  # The loss itself has not declared these.
             del store[name]
         summaries: list[_Summary] = share(own)
@@ -71,29 +85,52 @@ def inspect_shards(
             for plate in sorted(latent.plates & site.plates)
         }
         found = {key: _own_entries(guide, *key, leaves) for key in list(probes)[:_MAX_PROBES]}
-    first, *others = share(found)
-    for (name, plate), entries in first.items():
-        if entries is not None and any(other.get((name, plate)) == entries for other in others):
-            raise ValueError(
-                f"Latent site {name!r} is local to a shard: plate {plate!r} holds other data on "
-                f"each rank, but the guide uses the same per-row parameters on all. {AMORTISE}"
-            )
+        # A latent need not be in the data's plate to have an entry for each of its rows.
+        rows = [(name, plate) for name in data for plate in own.batches.keys() & data[name].plates]
+        read = {key: _own_entries(observed, *key, leaves) for key in sorted(rows)[:_MAX_PROBES]}
+    if local := _alike(share(found)):
+        name, plate = local[0]
+        raise ValueError(
+            f"Latent site {name!r} is local to a shard: plate {plate!r} holds other data on "
+            f"each rank, but the guide uses the same per-row parameters on all. {AMORTISE}"
+        )
+    for name, plate in _alike(share(read))[:1]:
+        warnings.warn(
+            f"Site {name!r} observes other data on each rank, but each row of plate {plate!r} has "
+            "parameters of its own that are the same on all. Unless the ranks hold repeated "
+            f"measurements of those rows, a latent is local to a shard. {AMORTISE}",
+            stacklevel=user_stacklevel(),
+        )
     _warn_if_unscaled(data, latents.values(), own.batches.keys())
     return _row_weights(summaries)
 
 
-def _run(fit: Fit, args: Args, kwargs: Kwargs) -> tuple[dict[str, Message], _Summary]:
+def _alike(found: list[dict[tuple[str, str], Any]]) -> list[tuple[str, str]]:
+    """The sites and plates for which rank 0 found entries, and another rank the same ones."""
+    first, *others = found
+    return [key for key, x in first.items() if x and any(other.get(key) == x for other in others)]
+
+
+def _run(
+    fit: Fit, args: Args, kwargs: Kwargs
+) -> tuple[dict[str, Message], dict[str, Message], _Summary]:
+    """The guide's latents, the model's observations, and a summary of the model."""
     guide = poutine.trace(fit.guide).get_trace(*args, **kwargs)
-    model = poutine.trace(poutine.replay(fit.model, trace=guide)).get_trace(*args, **kwargs)
     guide.compute_log_prob()
-    model.compute_log_prob()
+    with DependenceTracker() as tracker, _NameIndices(tracker):
+        model = poutine.trace(poutine.replay(fit.model, trace=guide)).get_trace(*args, **kwargs)
+        model.compute_log_prob()
     samples = {name: site for name, site in model.nodes.items() if site["type"] == "sample"}
+    # A plate whose drawn indices pick no data only scales up a batch, as if it were given it.
+    scores = [site["log_prob"] for site in samples.values() if not site_is_subsample(site)]
+    picking = tracker.names(scores, escaped=True)
     batches = {
         name: (len(site["value"]), site["fn"].size)
         for name, site in samples.items()
-        if site_is_subsample(site) and site["fn"].explicit
+        if site_is_subsample(site)
+        and (site["fn"].explicit or (len(site["value"]) < site["fn"].size and name not in picking))
     }
-    sites, latents = {}, {}
+    sites, latents, observed = {}, {}, {}
     for name, site in samples.items():
         if site_is_subsample(site) or site["infer"].get("_deterministic"):
             continue
@@ -102,10 +139,11 @@ def _run(fit: Fit, args: Args, kwargs: Kwargs) -> tuple[dict[str, Message], _Sum
         scale = torch.as_tensor(site["scale"]).cpu().double().mean().item() / drawn
         if site["is_observed"]:
             contents = _digest(site["value"]) + _digest(site["log_prob"])
+            observed[name] = site
         elif name in guide.nodes:
             latents[name] = guide.nodes[name]
         sites[name] = _Site(frozenset(frame.name for frame in frames), scale, contents)
-    return latents, _Summary(sites, batches)
+    return latents, observed, _Summary(sites, batches)
 
 
 def _digest(tensor: Tensor) -> tuple[float, float]:
@@ -128,13 +166,13 @@ def _differs(name: str, summaries: Sequence[_Summary]) -> bool:
 
 
 def _own_entries(
-    guide: dict[str, Message], name: str, plate: str, leaves: list[Tensor]
+    sites: dict[str, Message], name: str, plate: str, leaves: list[Tensor]
 ) -> tuple[int, ...] | None:
-    """Identifies the parameter entries that move only a latent's first row, or only its last.
+    """Identifies the parameter entries that move only a site's first row, or only its last.
 
     An amortised guide has none, or ones that depend on the data.
     """
-    rows = _rows(guide, name, plate)
+    rows = _rows(sites, name, plate)
     if len(rows) < 2 or not leaves:
         return None
     found = []
@@ -146,10 +184,10 @@ def _own_entries(
     return tuple(found)
 
 
-def _rows(guide: dict[str, Message], name: str, plate: str) -> list[Tensor]:
+def _rows(sites: dict[str, Message], name: str, plate: str) -> list[Tensor]:
     """The draws in a plate's first row, in its middle rows and in its last row."""
     steps: dict[int, list[Tensor]] = {}
-    for site in guide.values():
+    for site in sites.values():
         for frame in (frame for frame in site["cond_indep_stack"] if frame.name == plate):
             has_path = site["value"].requires_grad
             drawn = site["value"] if has_path else site["log_prob"]

@@ -452,6 +452,15 @@ def case_local_latents(rank):
         make(local_model).step(shard(rank))
     make(local_model).step(DATA)  # Ranks with the same data only average their noise.
 
+    def outside_plate(data, rows):
+        z = ppl.sample("z", dist.Normal(torch.zeros(12), 1.0).to_event(1))
+        with ppl.plate("rows", 12, subsample=data):
+            ppl.sample("x", dist.Normal(z[rows], 1.0), obs=data)
+
+    with pytest.warns(UserWarning, match="'x'.*local to a shard.*Amortise"):
+        make(outside_plate).step(data, torch.arange(6))
+    make(outside_plate).step(data, rows)
+
     net = nn.Sequential(nn.Linear(1, 6), nn.ReLU(), nn.Linear(6, 1))
 
     def amortised(data, rows=None, total=None):
@@ -509,6 +518,14 @@ def case_unscaled(rank):
             make(model).step(data, batch_size)
         make(model).step(DATA, batch_size)
     make(replicates).step(data)
+
+    def sized(data):  # It is scaled up, and unequal shards must weigh as their rows do.
+        level = ppl.param("level", torch.zeros(()))
+        with ppl.plate("rows", len(DATA), subsample_size=len(data)):
+            ppl.sample("reading", dist.Normal(level, 1.0), obs=data)
+
+    make(sized, no_guide, optim.SGD(lr=1 / len(DATA))).step(shard(rank))
+    torch.testing.assert_close(ppl.param("level"), DATA.mean())
 
 
 def test_shard_that_is_not_scaled_up_is_reported(launch):
