@@ -97,7 +97,7 @@ class MCMC:
             kwargs,
         )
         together = ranks.together if self._distributed else nullcontext
-        with poutine.block():
+        with poutine.block(), torch.inference_mode(False):  # Which would hide the gradient.
             with together():
                 run = self._start(plan)
             if self._distributed:

@@ -1,7 +1,7 @@
 """A model's log density as a function of its continuous latents, in unconstrained space."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
+from ppl.infer.autoguide.dependence import DependenceTracker
 from ppl.infer.autoguide.initialization import InitFn
 from ppl.infer.autoguide.prototype import Latent, Survey
 from ppl.infer.autoguide.supports import bijection
@@ -17,6 +18,7 @@ from ppl.infer.checks import check_site_shape
 from ppl.infer.draws import map_draws
 from ppl.infer.enum import config_enumerate
 from ppl.infer.marginalize import log_joint_terms
+from ppl.infer.mcmc.target import is_out_of_bounds
 from ppl.infer.program import Model
 from ppl.infer.scoring import log_density, scaled
 from ppl.infer.sites import batch_shape_of, is_subsampled, sample_sites, split_mask
@@ -27,7 +29,8 @@ from ppl.poutine.util import site_is_subsample
 
 Params = Mapping[str, Tensor]
 
-_PROBE_OFFSET = 0.03
+# Off the start, where a product with a zero would hide a dependence, and then past any hinge.
+_PROBE_OFFSETS = (0.03, 3.0, -3.0, 12.0, -12.0)
 
 
 class UnsupportedModel(ValueError):
@@ -138,12 +141,16 @@ class ModelDensity:
         transforms: Mapping[str, Transform] | None = None,
         max_plate_nesting: int | None = None,
     ) -> None:
-        self._model, self._args, self._kwargs = config_enumerate(model), args, kwargs
+        self._plain_model, self._args, self._kwargs = model, args, kwargs
         self._given, self._nesting, self._enumerates = transforms, max_plate_nesting, False
         self.latents: dict[str, Latent] = {}
         #: For a masked site, the entries that the rest of the model does not read either.
         self.unused: dict[str, Tensor] = {}
-        self._masks: dict[str, Tensor] = {}
+        self._has_masks = False
+
+    @property
+    def _model(self) -> Model:
+        return config_enumerate(self._plain_model)  # Which could not be pickled.
 
     def transform_of(self, name: str, support: Any) -> Transform:
         """The map from unconstrained space to a site's values."""
@@ -175,7 +182,7 @@ class ModelDensity:
             self.latents = {name: survey.latents[name] for name in sites}
             self._enumerates = inspect.enumerates
             self._nesting = inspect.nesting if self._nesting is None else self._nesting
-            self._masks = dict(_padding_masks(sites))
+            self._has_masks = any(_tensor_masks(sites))
         for name in sites.keys() ^ self.latents.keys():
             _refuse_changing_site(name)
         return {
@@ -184,20 +191,41 @@ class ModelDensity:
         }
 
     def find_unused(self, params: Params) -> None:
-        """Notes the masked entries on which the density does not depend, near ``params``."""
-        if not self._masks:
-            return
+        """Notes the entries that are always masked, and on which the density does not depend."""
+        masks = self._fixed_masks(params) if self._has_masks else {}
+        unused = {name: ~mask for name, mask in masks.items()}
+        for offset in _PROBE_OFFSETS if masks else ():
+            probe = {
+                name: (x + (offset if name in masks else _PROBE_OFFSETS[0])).requires_grad_()
+                for name, x in params.items()
+            }
+            for name, slope in self._slopes(probe, masks).items():
+                is_read = slope.nan_to_num() != 0
+                unused[name] &= ~is_read.reshape(*masks[name].shape, -1).any(-1)
+        self.unused = unused
+
+    def _fixed_masks(self, params: Params) -> dict[str, Tensor]:
+        """A mask that depends on latents is part of the posterior, and marks no padding."""
+        with DependenceTracker() as tracker:
+            for name, value in params.items():
+                tracker.name(value, name)
+            nodes = self.trace(params).nodes
+            masks = dict(_tensor_masks({name: nodes[name] for name in params}))
+        return {name: mask for name, mask in masks.items() if not tracker.sources(mask)}
+
+    def _slopes(self, probe: Params, names: Collection[str]) -> dict[str, Tensor]:
+        """The gradient for the named sites without Jacobians, or none where there is no density."""
         with torch.enable_grad(), poutine.block():
-            # Off the point itself, where a product with a zero would hide a dependence.
-            probe = {name: (x + _PROBE_OFFSET).requires_grad_() for name, x in params.items()}
-            total = _add_up(self._terms(_Constrain(self, probe)))
-            for name, mask in self._masks.items():
-                slope = torch.zeros_like(probe[name])
-                if total.requires_grad:
-                    (slope,) = torch.autograd.grad(
-                        total, probe[name], retain_graph=True, materialize_grads=True
-                    )
-                self.unused[name] = ~mask & (slope == 0).reshape(*mask.shape, -1).all(-1)
+            try:
+                total = _add_up(self._terms(_Constrain(self, probe)))
+            except (ValueError, RuntimeError) as error:
+                if not is_out_of_bounds(error):
+                    raise
+                return {}
+            if not total.requires_grad:
+                return {}
+            slopes = torch.autograd.grad(total, [probe[x] for x in names], materialize_grads=True)
+        return dict(zip(names, slopes, strict=True))
 
     def __call__(self, params: Params, audit: bool = False) -> Tensor:
         """The log density of unconstrained ``params``, Jacobians included, in float64."""
@@ -249,7 +277,7 @@ def _add_up(terms: list[Tensor]) -> Tensor:
     return sum(rest, first)
 
 
-def _padding_masks(sites: Mapping[str, Message]) -> Iterator[tuple[str, Tensor]]:
+def _tensor_masks(sites: Mapping[str, Message]) -> Iterator[tuple[str, Tensor]]:
     for name, site in sites.items():
         mask, shape = split_mask(site)[1], site["fn"].batch_shape
         if isinstance(mask, Tensor) and broadcast_shape(mask.shape, shape) == shape:

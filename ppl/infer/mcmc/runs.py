@@ -112,6 +112,17 @@ class HamiltonianRun:
     def follow_first_rank(self) -> None:
         """Takes rank 0's starts and streams, so that no chain depends on which rank runs it."""
         self._starts = ranks.broadcast(self._starts)
+        with ranks.together(), torch.no_grad():
+            own = float(self._problem.log_density(self._starts[0][1]))
+        first, *others = ranks.all_gather(own)
+        for rank, other in enumerate(others, 1):
+            # Unlike processors may round differently.
+            if not math.isclose(other, first, rel_tol=1e-5, abs_tol=1e-4):
+                raise ranks.RankError(
+                    f"At the same point, the log density is {first:.7g} on rank 0 but {other:.7g} "
+                    f"on rank {rank}, so their chains would sample different posteriors. Give each "
+                    "rank the whole data and the same model: MCMC does not work on shards."
+                )
 
     def run(self, numbers: Sequence[int]) -> None:
         kernel, plan, space = self._kernel, self._plan, self._kernel._space

@@ -1,5 +1,6 @@
 """Starting points at which the log density and its gradient are finite."""
 
+import math
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -83,13 +84,15 @@ def check_repeatable(log_density: Callable[[Params], Tensor], params: Params) ->
     """Raises if the density is random, since a chain would then have the wrong distribution."""
     with torch.no_grad(), poutine.block():
         state = torch.get_rng_state()
-        first = log_density(params)
-        if not torch.equal(state, torch.get_rng_state()) and first != log_density(params):
-            raise ValueError(
-                "The log density differs between two calls at the same point, so MCMC cannot "
-                "sample it. Make each random number a ppl.sample site that is not blocked, and "
-                "put modules with dropout in eval mode."
-            )
+        first, second = float(log_density(params)), float(log_density(params))
+    # Parallel sums may round differently each time, but a draw from torch has no such excuse.
+    slack = 1e-6 if torch.equal(state, torch.get_rng_state()) else 0.0
+    if not math.isclose(first, second, rel_tol=slack, abs_tol=100 * slack):
+        raise ValueError(
+            "The log density differs between two calls at the same point, so MCMC cannot sample "
+            "it. Make each random number a ppl.sample site that is not blocked, give the model the "
+            "same data at each call, and put modules with dropout in eval mode."
+        )
 
 
 def _explain(error: Exception) -> str:

@@ -12,7 +12,7 @@ from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
 from ppl.infer.mcmc.checks import entry_name
 from ppl.infer.mcmc.density import ModelDensity, Params
 from ppl.infer.mcmc.hmc import check_count
-from ppl.infer.mcmc.problem import ModelPotential, Transforms, model_problem
+from ppl.infer.mcmc.problem import ModelPotential, Transforms, model_problem, without_placeholders
 from ppl.infer.program import Model
 from ppl.ops import stats
 from ppl.poutine.trace_struct import Trace
@@ -43,7 +43,7 @@ def initialize_model(
     """
     check_count("num_chains", num_chains, 1)
     args, kwargs = tuple(model_args), dict(model_kwargs or {})
-    density = ModelDensity(model, args, kwargs, transforms, max_plate_nesting)
+    density = ModelDensity(model, args, kwargs, without_placeholders(transforms), max_plate_nesting)
     _, starts, found = model_problem(density, init_strategy, initial_params, num_chains)
     params = starts[0]
     if num_chains > 1:

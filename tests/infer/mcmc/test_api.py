@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
@@ -247,6 +248,7 @@ def discrete_bound(x):
         (lambda x: ppl.sample("y", dist.Normal(0.0, -x.exp())), '(?s)scale.*sample."y"'),
         (lambda x: ppl.factor("kink", (x - x.detach()).sqrt()), r"gradient.*\['x'\]"),
         (lambda x: ppl.factor("noise", x * torch.randn(())), "differs between two calls"),
+        (lambda x: ppl.factor("noise", x + random.random()), "differs between two calls"),
         (lambda x: x > 0 and ppl.sample("maybe", dist.Normal(0.0, 1.0)), "'maybe' occurs in some"),
     ],
 )
@@ -276,8 +278,19 @@ def test_bad_argument_is_named(attempt, words):
         attempt()
 
 
+def moving_support(y=Y):
+    ppl.sample("below", dist.Uniform(0.0, ppl.sample("top", dist.Gamma(2.0, 1.0))))
+    model(y)
+
+
+def test_inference_mode_does_not_hide_the_gradient():
+    with torch.inference_mode():
+        mcmc = run(NUTS(model, max_tree_depth=3))
+    assert_close(mcmc.get_samples(), run(NUTS(model, max_tree_depth=3)).get_samples())
+
+
 def test_finished_run_can_be_pickled_and_survives_a_run_that_cannot_start():
-    mcmc = run(NUTS(model))
+    mcmc = run(NUTS(moving_support))
     expected = mcmc.get_samples()
     with pytest.raises(ValueError, match="'y'"):
         mcmc.run(Y * math.nan)
@@ -301,16 +314,21 @@ RANK_SCRIPT = """
 import os, sys, torch, ppl
 from ppl.infer import MCMC, NUTS
 
-def draws(seed, **options):
+def draws(seed, rate=1.0, **options):
     ppl.set_rng_seed(seed)
-    kernel = NUTS(lambda: ppl.sample("x", ppl.distributions.Gamma(3.0, 1.0)))
+    kernel = NUTS(lambda: ppl.sample("x", ppl.distributions.Gamma(3.0, rate)))
     mcmc = MCMC(kernel, 40, 40, num_chains=3, disable_progbar=True, **options)
     mcmc.run()
     return mcmc.get_samples(group_by_chain=True)["x"]
 
 rank = int(os.environ["RANK"])
 shared, alone = draws(rank, distributed=True), draws(0)
-sys.exit(not torch.equal(shared, alone[1:2] if rank else alone))
+assert torch.equal(shared, alone[1:2] if rank else alone)
+try:
+    draws(0, 1.0 + rank, distributed=True)
+except ppl.infer.ranks.RankError as error:
+    sys.exit("different posteriors" not in str(error))
+sys.exit("Ranks with different models were accepted.")
 """
 
 

@@ -12,6 +12,7 @@ import ppl.distributions as dist
 from ppl import poutine
 from ppl.distributions import constraints
 from ppl.infer import HMC, MCMC, NUTS, RandomWalkKernel
+from ppl.infer.autoguide import init_to_mean
 from ppl.infer.mcmc.util import initialize_model
 from ppl.infer.reparam import LocScaleReparam
 from ppl.nn import PyroModule, PyroSample
@@ -264,6 +265,34 @@ def test_missing_data_are_imputed_and_the_seen_entries_do_not_wander():
     mcmc = run(NUTS(model))
     assert_moments(mcmc.get_samples()["y_unobserved"][:, 1], 1, (4 / 3) ** 0.5)
     assert mcmc.get_sample_stats()["n_steps"].double().mean() < 10
+
+
+def masked_by_a_coin():
+    with poutine.mask(mask=ppl.sample("coin", dist.Bernoulli(0.5)).bool()):
+        ppl.sample("x", dist.Beta(8.0, 2.0))  # Or else uniform.
+
+
+def masked_by_itself():
+    x = ppl.sample("x", dist.Uniform(0.0, 1.0))
+    ppl.sample("other", dist.Beta(2.0, 2.0).mask(x > 0.9))
+
+
+def read_past_a_hinge():
+    x = ppl.sample("x", dist.Uniform(0.0, 1.0).mask(torch.tensor(False)))
+    ppl.factor("hinge", -(x - 0.9).relu())
+
+
+@pytest.mark.parametrize(
+    ("model", "mean", "sd"),
+    [
+        (masked_by_a_coin, 0.65, 0.267),
+        (masked_by_itself, 0.5, 0.289),
+        (read_past_a_hinge, 0.5, 0.288),
+    ],
+)
+def test_masked_latent_that_matters_keeps_its_flat_prior(model, mean, sd):
+    mcmc = run(NUTS(model, init_strategy=init_to_mean), draws=20_000)
+    assert_moments(mcmc.get_samples()["x"], mean, sd, tolerance=0.06)
 
 
 def test_reparameterised_funnel_and_scaled_likelihood():
