@@ -116,7 +116,10 @@ class _ParamGroup(MutableMapping[str, Any]):
         self.state = state
 
     def __getitem__(self, name: str) -> Any:
-        if name == "lr" and name in self.state.scalars:  # Read at every scheduler step.
+        # Schedulers read their notes and the rate at every step, and options() is slow.
+        if name in self.state.notes:
+            return self.state.notes[name]
+        if name == "lr" and name in self.state.scalars:
             return self.state.scalars[name].item()
         return self.state.options()[name]
 
