@@ -72,9 +72,10 @@ log p(bias, flips) - log q(bias). This is the *evidence lower bound*, and
 
     ELBO = log evidence - KL(q || posterior).
 
-The KL divergence is zero when the two agree and positive otherwise. The evidence does not depend
-on q. So raising the ELBO moves q towards the posterior, though we can compute neither term. Here
-is the ELBO of the untrained guide in three ways. ppl reports a *loss*, which is its negative.
+The Kullback-Leibler (KL) divergence is zero when the two agree and positive otherwise. The evidence
+does not depend on q. So raising the ELBO moves q towards the posterior, even where we can compute
+neither term. Here is the ELBO of the untrained guide in three ways. ppl reports a *loss*, which is
+its negative, and calls each draw a *particle*.
 """
 
 q = dist.Beta(2.0, 2.0)

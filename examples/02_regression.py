@@ -86,9 +86,10 @@ for name, weights in draws.items():
     print(f"{name:12}mean {weights[:, 2].mean():.2f}   sd {weights[:, 2].std():.2f}")
 
 """
-The mean-field guide finds the right centre and is too sure of it. KL(q || posterior) punishes q for
-going where the posterior is thin, and does not punish it for leaving parts out. A guide that cannot
-tilt therefore shrinks until it fits inside the tilted posterior.
+The mean-field guide finds the right centre and is too sure of it. KL(q || posterior) punishes q
+heavily for going where the posterior is thin, and only lightly for leaving parts out. The weights
+are correlated, so their posterior is a tilted cloud, as the picture below shows. A guide that
+cannot tilt shrinks until it fits inside.
 
 ## Robust regression
 
@@ -135,6 +136,9 @@ axes["lines"].legend()
 plt.savefig(picture)
 
 """
+The normal line is pulled up by the heaviest man. Student's t follows the others more closely, with
+a lower slope and less noise.
+
 ## The check
 
 The full-rank fits agree with NUTS. Errors in a mean are measured in posterior standard deviations.

@@ -66,8 +66,9 @@ complete = ~bills.isnan().any(-1)
 print(poutine.trace(model).get_trace(species[complete], bills[complete]).format_shapes())
 
 """
-The bar divides batch from event. The rule matters because tensors broadcast: one dim too many, and
-every penguin would be scored against every other. ppl refuses that, as it refuses NaN in data.
+The bar divides batch from event. The plates are listed too, with their indices as values. The rule
+matters because tensors broadcast: one dim too many, and every penguin would be scored against every
+other. ppl refuses that, as it refuses NaN in data.
 """
 
 

@@ -31,8 +31,8 @@ bill = torch.tensor(birds.bill_length_mm.to_numpy()).float()
 ## The model
 
 Each colony, an island in a year, has its own level of bill length, and `spread` says how much the
-levels differ.
-`ppl.index_labels` has turned the names into indices, and `labels=` gives the plate the names.
+levels differ. `ppl.index_labels` has turned the names into indices, and `labels=` gives the plate
+the names.
 """
 
 
@@ -96,8 +96,9 @@ for label, level, bird in zip(labels, future["level"].T, future["bill"].T, stric
 ## Comparing models
 
 Which parts of the model earn their place? Leave-one-out cross-validation scores how well each
-version predicts a bird that it has not seen. ArviZ estimates that from a single fit. A difference
-counts if it is several times its standard error, `dse`.
+version predicts a bird that it has not seen. ArviZ estimates that from a single fit. `elpd_diff` is
+the gap in that score to the best version, and counts if it is several times its standard error,
+`dse`. To remove a part, `poutine.do` fixes its site at almost zero.
 """
 
 
@@ -110,18 +111,24 @@ table = az.compare({name: version.to_arviz() for name, version in versions.items
 print(table[["elpd_diff", "dse"]].round(1))
 
 """
-Sex matters a great deal, and the colony not at all. That agrees with a spread near zero.
+Sex matters a great deal, and the colony makes no difference that these data can show. That agrees
+with a spread near zero.
+
+## The funnel, drawn
+
+NUTS shows the shape that the centred fit missed, and that the non-centred one follows.
 """
 
-mcmc = MCMC(NUTS(rewritten, target_accept_prob=0.95), 4000, 500, disable_progbar=True)
+mcmc = MCMC(NUTS(rewritten, target_accept_prob=0.95), 20_000, 500, disable_progbar=True)
 mcmc.run(*data)
 exact = mcmc.get_samples()
 exact["level"] = exact["mean"][:, None] + exact["spread"][:, None] * exact["level_decentered"]
-draws = {"centred fit": centred.sample(4000), "non-centred fit": fit.sample(4000), "NUTS": exact}
+draws = {"centred fit": centred.sample(4000), "non-centred fit": fit.sample(20_000), "NUTS": exact}
 
 _, axes = plt.subplots(1, 3, sharex=True, sharey=True)
 for axis, (name, sites) in zip(axes, draws.items(), strict=True):
-    axis.semilogy(sites["level"][:, 0] - sites["mean"], sites["spread"], ".", markersize=1.5)
+    offset = sites["level"][:, 0] - sites["mean"]
+    axis.semilogy(offset[:4000], sites["spread"][:4000], ".", markersize=1.5)
     axis.set(title=name, xlabel="first level - mean (mm)", xlim=(-1.5, 1.5), ylim=(5e-3, 2))
 axes[0].set_ylabel("spread (mm)")
 plt.savefig(picture)
@@ -129,7 +136,8 @@ plt.savefig(picture)
 """
 ## The check
 
-For any fit, `fit.check_against_nuts()` makes this comparison for all sites.
+A trustworthy fit is near, not exact: this one still trims the upper tail of `spread`. For any fit,
+`fit.check_against_nuts()` makes this comparison for all sites.
 """
 
 for site in ("mean", "spread", "sex_gap", "level"):

@@ -34,7 +34,8 @@ but the reward here is always negative, so each step pushes away from whatever w
 the difference between the pushes is signal. Subtracting a *baseline*, such as a running average of
 the reward, changes no average and removes most of the noise.
 
-*Enumeration* removes the rest: try both values of z, and weigh them by q.
+*Enumeration* removes the rest: try both values of z, and weigh them by q. Below are 500 gradients
+of the loss by each method. Their mean is negative, so training would raise the odds of "large".
 """
 
 
@@ -129,7 +130,7 @@ def regimes(flow):
 result = train(regimes, flow)
 path = torch.stack(infer_discrete(regimes, first_available_dim=-1, temperature=0)(flow))
 moves, levels, noise = (ppl.param(name).detach() for name in ("moves", "levels", "noise"))
-print(f"the river turned dry in {river.year[int(path.argmax())]:.0f}")
+print(f"the dry state began in {river.year[int(path.argmax())]:.0f}")
 
 _, (left, right) = plt.subplots(1, 2)
 left.hist(flippers, bins=torch.arange(16.95, 23.5, 0.2), color="lightgrey", density=True)

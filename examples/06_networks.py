@@ -68,7 +68,8 @@ def make_vae(steps):
 """
 An untrained decoder has no use for the code, so the quickest way to raise the ELBO is for the guide
 to copy the prior, and then the decoder never learns to use it. `kl_weight` *anneals* the pull
-towards the prior: it starts at 0, and reaches its true strength of 1 once the codes mean something.
+towards the prior: here it starts at 0, and reaches its true strength of 1 at step 2,000, by when
+the codes mean something.
 
 A checkpoint holds the weights, the optimizer, the step count and the random state. Here we stop
 halfway, throw everything away, and go on from the file, exactly as if nothing had happened.
@@ -180,6 +181,9 @@ equal peaks, and a normal guide covers part of one. It gets the curve right wher
 and is too sure where there are none. Judge such a fit by its predictions, never by its weights.
 
 ## The check
+
+The autoencoder's tighter bound must be near the exact value. Where there are data, the network's
+mean curve must match that of NUTS.
 """
 
 lesson.check("importance-weighted bound", bounds["importance-weighted"], bounds["exact"], 0.3)

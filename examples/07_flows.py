@@ -68,8 +68,8 @@ exact = {"variance": variance, "mean": dist.Normal(centre, (variance / weight).s
 ## Two guides
 
 Each layer of this flow shifts and stretches one coordinate by an amount that a small network
-computes from the other: just what a funnel needs. A flow has hundreds of parameters, so it wants a
-lower learning rate than a normal does, and several draws for each step.
+computes from the other: just what a funnel needs. This one has hundreds of parameters, so we train
+gently: a low learning rate, and 32 draws for each step. The normal gets the same.
 """
 
 
@@ -115,6 +115,8 @@ it. Try a change of coordinates first, as in lesson 4, since that is cheaper; us
 do not know of one.
 
 ## The check
+
+The flow must have under a quarter of the normal's KL divergence, and nearly the exact interval.
 """
 
 lesson.check("KL of the flow", divergence["flow"], 0, divergence["normal"] / 4)

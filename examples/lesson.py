@@ -29,7 +29,6 @@ def start(description: str | None) -> Path:
             "axes.spines.top": False,
             "figure.constrained_layout.use": True,
             "figure.figsize": (9, 3.4),
-            "legend.frameon": False,
         }
     )
     return options.picture
