@@ -71,7 +71,7 @@ ABSENT = {
     "ArrowheadMassMatrix BlockMassMatrix": "the `full_mass` option of `NUTS`",
     "TracePredictive": "`Predictive`",
     "WeighedPredictive MHResampler": "`Importance`",
-    "HorovodOptimizer": "`torch.distributed`",
+    "HorovodOptimizer": "`SVI(..., distributed=True)`",
     "LRScheduler": "`PyroLRScheduler`",
 }
 
