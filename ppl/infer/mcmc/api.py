@@ -11,8 +11,8 @@ from torch import Tensor
 from ppl import poutine
 from ppl.compiler import Report
 from ppl.infer import arviz_export, ranks
-from ppl.infer.mcmc import util
-from ppl.infer.mcmc.checks import ConvergenceWarning, mixing_problems, transition_problems
+from ppl.infer.mcmc import checks, util
+from ppl.infer.mcmc.checks import ConvergenceWarning
 from ppl.infer.mcmc.density import Params
 from ppl.infer.mcmc.hmc import HMC, check_count
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
@@ -200,8 +200,11 @@ class MCMC:
 
     def _warn(self) -> None:
         stats = self.get_sample_stats(group_by_chain=True)
-        problems = list(transition_problems(stats)) if stats else []
-        problems += mixing_problems(self.get_samples(group_by_chain=True), self._diagnose_sites())
+        samples = self.get_samples(group_by_chain=True)
+        problems = list(checks.transition_problems(stats)) if stats else []
+        problems += checks.mixing_problems(samples, self._diagnose_sites())
+        if problems and stats:
+            problems += checks.rounding_problems(samples, stats["lp"])
         if problems:
             warnings.warn("\n".join(problems), ConvergenceWarning, stacklevel=user_stacklevel())
 

@@ -10,6 +10,7 @@ from torch import Tensor
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
 _MIN_FLOATS_PER_SD = 16
+_MAX_DENSITY_ROUNDING = 0.1
 
 
 class ConvergenceWarning(UserWarning):
@@ -48,6 +49,17 @@ def transition_problems(stats: Mapping[str, Tensor]) -> Iterator[str]:
         )
     if stuck := (~stats["accepted"].any(1)).nonzero()[:, 0].tolist():
         yield f"The chains {stuck} never moved. Warm up for longer, or lower the step size."
+
+
+def rounding_problems(samples: Mapping[str, Tensor], log_density: Tensor) -> Iterator[str]:
+    """A likely cause of a run's other faults, if its log density is too large for float32."""
+    size = float(log_density.abs().max()) if log_density.numel() else 0.0
+    is_single = any(x.dtype == torch.float32 for x in samples.values())
+    if is_single and size * torch.finfo(torch.float32).eps > _MAX_DENSITY_ROUNDING:
+        yield (
+            f"The log density is as large as {size:.1e}, where float32 rounds coarsely enough to "
+            "stall a chain. Use torch.set_default_dtype(torch.float64) and float64 data."
+        )
 
 
 def mixing_problems(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.distributions import Independent
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
 from ppl.infer.autoguide.dependence import DependenceTracker
@@ -243,7 +244,7 @@ class ModelDensity:
         sites = sample_sites(poutine.trace(model).get_trace(*self._args, **self._kwargs))
         for site in sites.values() if audit else ():
             _check_not_crossed(site)
-        return [scaled(log_density(site), site) for site in sites.values()]
+        return [_entries(site) for site in sites.values()]
 
     def trace(self, params: Params) -> Trace:
         """A run at ``params``, with discrete sites drawn from their priors."""
@@ -269,6 +270,14 @@ class ModelDensity:
         except _Complete:
             return handler.values
         _refuse_changing_site(min(params.keys() - handler.values.keys()))
+
+
+def _entries(site: Message) -> Tensor:
+    """A site's terms, with the sum of a ``to_event`` left to be taken in float64 like the rest."""
+    if not (isinstance(site["mask"], Tensor) or isinstance(site["scale"], Tensor)):
+        while type(site["fn"]) in (Independent, torch.distributions.Independent):
+            site = site | {"fn": site["fn"].base_dist}
+    return scaled(log_density(site), site)
 
 
 def _add_up(terms: list[Tensor]) -> Tensor:

@@ -222,6 +222,14 @@ def test_unsound_run_says_why(kernel, options, words):
     assert caught[0].filename == __file__
 
 
+def test_unsound_run_with_a_huge_float32_density_is_told_of_float64():
+    def huge():
+        ppl.factor("sum", -1e8 - ppl.sample("x", dist.Normal(0.0, 1.0)) ** 2)
+
+    with pytest.warns(ConvergenceWarning, match="1.0e.08, where float32"):
+        run(NUTS(huge, max_tree_depth=3))
+
+
 def subsampled(x):
     with ppl.plate("rows", 4, subsample_size=2) as rows:
         ppl.sample("y", dist.Normal(x, 1.0), obs=Y[rows])

@@ -321,8 +321,10 @@ def test_module_with_a_prior_and_a_fixed_parameter():
 
 def test_float32_terms_are_added_in_float64():
     def model():
-        ppl.sample("x", dist.Normal(0.0, 1.0))
+        x = ppl.sample("x", dist.Normal(0.0, 2**0.5))
         ppl.factor("constant", torch.tensor(-1e9))  # Neighbouring floats are 64 apart here.
+        pair = dist.Normal(torch.stack([x, torch.tensor(1e5)]), 2**0.5).to_event(1)
+        ppl.sample("pair", pair, obs=torch.zeros(2))
 
     mcmc = run(NUTS(model))
     assert mcmc.get_samples()["x"].dtype == torch.float32
