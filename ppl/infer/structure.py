@@ -47,7 +47,8 @@ class Structure(NamedTuple):
     @classmethod
     def of(cls, trace: Trace) -> "Structure":
         indices = {name: site for name, site in trace.nodes.items() if site_is_subsample(site)}
-        sites, sizes, with_data = {}, dict[str, int](), set()
+        sites, with_data = {}, set()
+        sizes = {name: len(index["value"]) for name, index in indices.items()}
         for name, site in value_sites(trace).items():
             plates = _plate_of_each_dim(site)
             sites[name] = SiteInfo(

@@ -55,7 +55,7 @@ class Approximation:
         given = None if isinstance(choices.guide, type) else choices.guide
         self.problem = problem = Problem(model, args, kwargs, given)
         if fitted is not None:
-            _check_same_latents(fitted, problem.structure)
+            check_same_latents(fitted, problem.structure, "resume")
         self.choices = choices
         self.guide: Model = no_guide
         if choices.guide is not None:
@@ -139,6 +139,14 @@ class Approximation:
             rate, schedule.calm_needed = (0.06, 5) if is_low_rank else (0.015, 2)
             self.trainer.svi.optim = default_optimizer(settled, limit, rate)
 
+    def start_afresh(self) -> None:
+        """For other data, whose posterior may lie too many of the old sds away for SVI to reach."""
+        self.trainer.start_afresh()
+        if self.can_search():
+            if isinstance(self.guide, WhitenedNormal):
+                self.guide.rewhiten()
+            self.search(None)
+
     def guide_values(self) -> Values:
         """One draw of the model's sites that the guide has."""
         problem = self.problem
@@ -178,7 +186,7 @@ class Approximation:
         ]
 
 
-def _check_same_latents(fitted: Structure, present: Structure) -> None:
+def check_same_latents(fitted: Structure, present: Structure, action: str) -> None:
     for name in {*fitted.names("latent"), *present.names("latent")}:
         old, new = (
             site and (site.shape, [structure.labels(plate) for plate in site.plates])
@@ -187,6 +195,7 @@ def _check_same_latents(fitted: Structure, present: Structure) -> None:
         )
         if old != new:
             raise ValueError(
-                f"Cannot resume: with these arguments, site {name!r} is new, missing, or has "
-                "another shape or other labels. Use the fitted groups, or start a new ppl.fit."
+                f"Cannot {action}: with these arguments, site {name!r} is new, missing, or has "
+                "another shape or other labels. Use the fitted groups in their fitted order, or "
+                "start a new ppl.fit."
             )

@@ -172,14 +172,14 @@ def _rival_mode(
     """Local checks cannot see a mode that the fit has missed, but the searches may have."""
     assert density.space is not None
     center, spread = positions.mean(0), positions.std(0)
+    owners = [x for x in density.space._latents for _ in range(x.start.numel())]
 
     def sorted_sites(position: np.ndarray) -> Tensor:
         space, problem = density.space, fitted.problem
         assert space is not None
         flat = torch.from_numpy(position).to(space.position)
         sites = space.constrain(flat, problem.args, problem.kwargs)
-        entries = [torch.cat([x.flatten(), *_complement(x)]) for x in sites.values()]
-        return torch.cat([x.sort().values for x in entries])
+        return torch.cat([_without_order(x.flatten()) for x in sites.values()])
 
     for mode in fitted.modes:
         distance = np.abs(mode.loc - center) / np.maximum(spread, mode.scale)
@@ -188,27 +188,29 @@ def _rival_mode(
         if not are_apart(density, center, mode.loc):
             continue
         here = torch.stack([sorted_sites(position) for position in positions[:30]])
-        if ((sorted_sites(mode.loc) - here.mean(0)).abs() <= 2 * here.std(0) + 1e-6).all():
+        is_alike = (sorted_sites(mode.loc) - here.mean(0)).abs() <= 2 * here.std(0) + 1e-6
+        if is_alike.all() and any(
+            owners[i].start.numel() > 1 for i in np.flatnonzero(distance > 2)
+        ):
             note = (
                 "Other modes hold the same values in another order, as when a mixture's components "
                 "swap labels. The fit describes one labelling."
             )
             notes += [note] if note not in notes else []
             continue
-        owners = [x.name for x in density.space._latents for _ in range(x.start.numel())]
         return _Finding(
             False,
             f"the posterior has another mode of similar or greater weight, with a different "
-            f"{owners[distance.argmax()]!r}, and the fit covers only one.",
+            f"{owners[distance.argmax()].name!r}, and the fit covers only one.",
             "Rule out all modes but one with a constraint or a prior, or compare fits made with "
             "restarts= and different seeds.",
         )
     return None
 
 
-def _complement(value: Tensor) -> list[Tensor]:
-    """Swapping two components turns their one weight p into 1 - p."""
-    return [1 - value.flatten()] if value.numel() == 1 and 0 < value < 1 else []
+def _without_order(value: Tensor) -> Tensor:
+    """What a swap of components leaves as it is. It turns the one weight p of two into 1 - p."""
+    return 1 - value if len(value) == 1 and 0.5 < value < 1 else value.sort().values
 
 
 def _compare_with_chains(

@@ -55,7 +55,17 @@ def fit(
     seed, choices = None if seed is None else int(seed), Choices(guide, optim, loss)
     spare = fresh_guide(guide) if restarts else None
     best = Session(model, choices, Workspace(seed))
-    if not best.start(args, kwargs, steps, restarts, progress_bar):
+    try:
+        has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
+    except (TypeError, RuntimeError) as error:
+        if arrays := [x for x in (*args, *kwargs.values()) if _is_foreign_array(x)]:
+            error.add_note(
+                f"The model was given a {type(arrays[0]).__name__}. NumPy and pandas data serve as "
+                "obs= and labels=, but arithmetic with a latent needs a tensor: pass "
+                "torch.tensor(np.asarray(x), dtype=torch.float32)."
+            )
+        raise
+    if not has_searched:
         for _ in range(1, restarts or 1):
             workspace = Workspace(None if seed is None else best.workspace.next_seed())
             other = Session(model, choices._replace(guide=fresh_guide(spare)), workspace)
@@ -88,6 +98,11 @@ def load(
     session = Session(model, choices, workspace)
     session.record = record
     return Fit(session)
+
+
+def _is_foreign_array(value: object) -> bool:
+    kind = getattr(getattr(value, "dtype", None), "kind", None)  # A tensor's dtype has none.
+    return kind in ("f", "i", "b") and getattr(value, "ndim", 0) > 0
 
 
 def _check_model(model: object) -> None:

@@ -1,11 +1,8 @@
 """Carries posterior draws over to a run of the model on other rows."""
 
-import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,35 +22,52 @@ from ppl.infer.structure import (
     trace_at,
     value_sites,
 )
+from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
+from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
 from ppl.util import user_stacklevel
-
-
-def fingerprints(value: Any) -> Iterator[str]:
-    """A digest of each array among the arguments, by which to know the training rows again."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
-        for item in value:
-            yield from fingerprints(item)
-    elif isinstance(value, list | tuple) or hasattr(value, "__array__"):
-        if isinstance(value, Tensor):
-            value = value.detach().to_dense().cpu()
-            value = value.float() if value.dtype == torch.bfloat16 else value
-        array = np.asarray(value)
-        data = repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes()
-        if array.size:
-            yield hashlib.blake2b(data, digest_size=12).hexdigest()
+from ppl.workflow.arguments import fingerprints
+from ppl.workflow.storage import Record
 
 
 class _Carry(Messenger):
     """Gives each row of a latent site its posterior draw, or if it is new, one from the prior."""
 
-    def __init__(self, draw: Values, fitted: Structure, same_rows: bool, doubts: set[str]) -> None:
-        self._draw, self._fitted, self._same_rows, self._doubts = draw, fitted, same_rows, doubts
+    def __init__(self, draw: Values, record: Record, same_rows: bool, doubts: set[str]) -> None:
+        self._draw, self._same_rows, self._doubts = draw, same_rows, doubts
+        self._fitted, self._params = record.structure, record.params
         self._indices: dict[str, Message] = {}
+
+    def _pyro_param(self, msg: Message) -> None:
+        is_per_row = msg["cond_indep_stack"] and msg["kwargs"].get("event_dim") is not None
+        if is_per_row and msg["name"] in self._params:
+            msg["args"] = msg["args"][:1]  # Its start has the present number of rows.
+
+    def _pyro_post_param(self, msg: Message) -> None:
+        """Puts a parameter's rows in the order of the present labels, before plates select any."""
+        name, event_dim = msg["name"], msg["kwargs"].get("event_dim")
+        if name not in self._params:
+            self._doubts.add(f"The fit has no parameter {name!r}, which keeps its initial value.")
+            return
+        for frame in msg["cond_indep_stack"]:
+            plate, index = self._fitted.plates.get(frame.name), self._indices.get(frame.name)
+            if not (frame.vectorized and plate and plate.labels and index):
+                continue
+            labels, value = index["fn"].labels, msg["value"]
+            if labels in (None, plate.labels) or plate.size not in value.shape:
+                continue
+            if event_dim is None:
+                self._doubts.add(
+                    f"Plate {frame.name!r} has other labels than in the fit, but parameter "
+                    f"{name!r} keeps its order. If it has a row for each, give it event_dim=."
+                )
+            elif value.dim() >= event_dim - frame.dim:
+                dim = frame.dim - event_dim
+                if value.shape[dim] == plate.size:
+                    rows = _rows_of_parameter(name, labels, plate.labels)
+                    msg["value"] = value.index_select(dim, torch.tensor(rows, device=value.device))
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
@@ -69,9 +83,16 @@ class _Carry(Messenger):
                 f"Site {name!r} was fitted for the label {site.steps} of a sequential plate, but "
                 f"now stands for {steps}. Name such a site after its label, not its position."
             )
+        if gone := {*site.plates} - {None, *(frame.name for frame in msg["cond_indep_stack"])}:
+            raise ValueError(
+                f"Site {name!r} was fitted in plate {gone.pop()!r}, but is no longer in it, so its "
+                "rows cannot be matched. Keep the names of the fitted model's plates."
+            )
         is_known = torch.ones((), dtype=torch.bool, device=value.device)
         for frame in msg["cond_indep_stack"]:
-            if frame.name in site.plates:
+            if not frame.vectorized:
+                self._check_loop(frame.name)
+            elif frame.name in site.plates:
                 axis = site.plates.index(frame.name)
                 size = frame.size if frame.size >= 0 else fn.batch_shape[frame.dim]
                 rows = self._fitted_rows(name, frame.name, size).to(value.device)
@@ -81,6 +102,15 @@ class _Carry(Messenger):
         if not is_known.all():
             value = torch.where(is_known, value, _prior_draw(msg))
         msg["value"] = value
+
+    def _check_loop(self, name: str) -> None:
+        plate = self._fitted.plates.get(name)
+        if plate and plate.holds_data and plate.labels is None and not self._same_rows:
+            self._doubts.add(
+                f"The arguments are not the training data, but the sites of the loop over plate "
+                f"{name!r} keep the posteriors that were fitted under their names. To tell new "
+                "rows from known ones, give the plate labels=, and name its sites after them."
+            )
 
     def _fitted_rows(self, site: str, name: str, size: int) -> Tensor:
         """For each present row of a plate, its row in the fit, or -1."""
@@ -117,6 +147,16 @@ class _Carry(Messenger):
         return torch.full((size,), -1)
 
 
+def _rows_of_parameter(name: str, labels: Labels, fitted: Labels) -> list[int]:
+    row = {label: position for position, label in enumerate(fitted)}
+    if new := [label for label in labels if label not in row]:
+        raise ValueError(
+            f"Parameter {name!r} has no value for the new label {new[0]!r}, and no prior to draw "
+            "one from. Declare it with ppl.sample, or predict for the fitted labels only."
+        )
+    return [row[label] for label in labels]
+
+
 def _check_shape(msg: Message, site: SiteInfo, value: Tensor) -> None:
     fn = msg["fn"]
     if hasattr(fn, "batch_shape") and value.shape != fn.batch_shape + fn.event_shape:
@@ -142,26 +182,40 @@ def predict(
     model: Model,
     draws: Values,
     count: int,
-    fitted: Structure,
-    same_rows: bool,
+    record: Record,
     args: tuple,
     kwargs: dict[str, Any],
 ) -> Values:
     """Every site of the model under each of ``draws``, with observed ones drawn afresh."""
+    fitted, same_rows = record.structure, {*fingerprints(args, kwargs)} <= {*record.fingerprints}
     latents = {name: draws[name] for name in fitted.names("latent", "discrete") if name in draws}
     doubts: set[str] = set()
     redrawn = Redraw()(WholePlates()(model))
 
+    def trace(draw: Values) -> Trace:
+        carried = _Carry(draw, record, same_rows, doubts)(redrawn)
+        return poutine.trace(carried).get_trace(*args, **kwargs)
+
     def run(draw: Values) -> Values:
-        carried = _Carry(draw, fitted, same_rows, doubts)(redrawn)
-        sites = value_sites(poutine.trace(carried).get_trace(*args, **kwargs))
+        sites = value_sites(trace(draw))
         return {name: site["value"] for name, site in sites.items() if kind_of(site) != "factor"}
 
     with torch.no_grad():
-        first = run({name: values[0] for name, values in latents.items()})
+        present = Structure.of(trace({name: values[0] for name, values in latents.items()}))
+    lost, new = _latents_only_in(fitted, present), _latents_only_in(present, fitted)
+    if lost and new:
+        doubts.add(
+            f"The model now lacks the fitted site {lost[0]!r}, and has a site {new[0]!r} that was "
+            "not fitted, which is drawn from its prior. Is it the model that was fitted?"
+        )
     for doubt in sorted(doubts):
         warnings.warn(doubt, stacklevel=user_stacklevel())
-    return for_each_draw(run, latents, count, sum(value.numel() for value in first.values()))
+    return for_each_draw(run, latents, count, present.size())
+
+
+def _latents_only_in(one: Structure, other: Structure) -> list[str]:
+    """A labelled loop is left out, as its sites come and go with its labels."""
+    return [n for n in one.names("latent") if n not in other.sites and not one.sites[n].steps]
 
 
 def observations(

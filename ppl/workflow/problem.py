@@ -152,7 +152,7 @@ class Problem:
         if not unmarked:
             return self.original
         model = _marked(self.original, unmarked, "parallel")
-        others = {n: site["value"] for n, site in sites.items() if n not in discrete}
+        others = {n: site["value"] for n, site in sites.items() if kind_of(site) == "latent"}
         try:
             with torch.no_grad():
                 log_joint(poutine.condition(model, others), self.nesting, *self.args, **self.kwargs)

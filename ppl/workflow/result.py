@@ -93,13 +93,12 @@ class Fit:
         wherever it now stands, and a new one is drawn from its prior given the fitted parents.
         """
         check_count("num_samples", num_samples, 1)
-        session, record = self._session, self._session.record
+        session = self._session
         args, kwargs = session.arguments(args, kwargs, "predict")
-        same_rows = set(prediction.fingerprints([args, kwargs])) <= set(record.fingerprints)
         with session.workspace.active():
             draws = session.sample(num_samples, "latent", "discrete")
             return prediction.predict(
-                session.model, draws, num_samples, record.structure, same_rows, args, kwargs
+                session.model, draws, num_samples, session.record, args, kwargs
             )
 
     def check_against_nuts(
@@ -108,6 +107,7 @@ class Fit:
         """Runs four NUTS chains of ``num_samples`` draws, and compares means and spreads."""
         session = self._session
         args, kwargs = session.arguments(args, kwargs, "check_against_nuts")
+        session.check_same_data(args, kwargs, "compare with NUTS")
         draws, structure = session.draws(), session.record.structure
         # Starting where the fit is keeps the chains in its labelling of a mixture.
         start = {name: draws[name][0] for name in structure.names("latent") if name in draws}
@@ -133,7 +133,7 @@ class Fit:
         if not (args or kwargs or session.has_data()):
             return arviz_export.convert({"posterior": draws}, session.record.structure)
         args, kwargs = session.arguments(args, kwargs, "to_arviz")
-        session.check_same_data(args, kwargs)
+        session.check_same_data(args, kwargs, "export to ArviZ")
         with session.workspace.active():
             return arviz_export.to_arviz(session.model, draws, args, kwargs)
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ppl import poutine
 from ppl.infer.autoguide import AutoGuide
-from ppl.infer.structure import Model
+from ppl.infer.structure import Model, Structure, WholePlates, trace_at
 from ppl.poutine.messenger import unwrap
 from ppl.util import user_stacklevel
-from ppl.workflow.approximation import Approximation, Choices
+from ppl.workflow.approximation import Approximation, Choices, check_same_latents
+from ppl.workflow.arguments import fingerprints, settings
 from ppl.workflow.guide import WhitenedNormal, no_guide
-from ppl.workflow.prediction import fingerprints
 from ppl.workflow.storage import Record
 from ppl.workflow.workspace import Workspace
 
@@ -55,13 +55,28 @@ class Session:
             ) from None
         return args, kwargs
 
-    def check_same_data(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        if not set(fingerprints([args, kwargs])) <= set(self.record.fingerprints):
+    def check_same_data(self, args: tuple, kwargs: dict[str, Any], action: str) -> None:
+        """For uses that lay the fit's draws over these arguments by position."""
+        if not self._holds(args, kwargs):
+            first = {name: values[0] for name, values in self.draws().items()}
+            with self.workspace.active(self.record.seed), torch.no_grad():
+                trace = trace_at(WholePlates()(self.model), first, args, kwargs)
+            check_same_latents(self.record.structure, Structure.of(trace), action)
+        if not set(fingerprints(args, kwargs)) <= set(self.record.fingerprints):
             warnings.warn(
                 "These arguments differ from the training data, but their plates are taken to hold "
                 "the same rows in the same order. For other rows, use fit.predict().",
                 stacklevel=user_stacklevel(),
             )
+
+    def _holds(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        live = self._live
+        return live is not None and args is live.problem.args and kwargs is live.problem.kwargs
+
+    def _is_other_data(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        record, present = self.record, settings(args, kwargs)
+        is_same = fingerprints(args, kwargs) == record.fingerprints
+        return not is_same or record.training.get("settings", present) != present
 
     def start(
         self, args: tuple, kwargs: dict[str, Any], steps: int | None, starts: int | None, bar: bool
@@ -76,10 +91,14 @@ class Session:
         return searches
 
     def resume(self, args: tuple, kwargs: dict[str, Any], steps: int | None, bar: bool) -> None:
-        live, seed = self._live, self.workspace.next_seed()
-        if live is None or not (args is live.problem.args and kwargs is live.problem.kwargs):
+        seed, is_other_data = self.workspace.next_seed(), self._is_other_data(args, kwargs)
+        if is_other_data or not self._holds(args, kwargs):  # They may have changed in place.
             with self.workspace.active(seed):
-                self._live = self._reopen(args, kwargs)
+                live = self._reopen(args, kwargs)
+                if is_other_data:
+                    live.start_afresh()
+                    self.workspace.keep()
+                self._live = live
         with self.workspace.active(seed):  # The steps meet the same numbers, loaded or not.
             self._train(steps, bar)
 
@@ -99,8 +118,6 @@ class Session:
         live.trainer.svi.optim.set_state(record.training["optim"])
         live.trainer.svi.step_count = len(record.losses)
         live.trainer.losses, live.trainer.schedule = [record.losses], copy.copy(record.schedule)
-        if list(fingerprints([args, kwargs])) != record.fingerprints:
-            live.trainer.start_afresh()
         return live
 
     def _train(self, steps: int | None, bar: bool) -> None:
@@ -117,6 +134,7 @@ class Session:
             "optim": live.trainer.svi.optim.get_state(),
             "modules": self.workspace.module_values,
             "seeds": (self.workspace.seed, self.workspace.uses),
+            "settings": settings(problem.args, problem.kwargs),
         }
         guide = "no guide" if live.guide is no_guide else "the given guide"
         if isinstance(live.guide, WhitenedNormal):
@@ -134,7 +152,7 @@ class Session:
             torch.cat(live.trainer.losses or [torch.zeros(0)]),
             params,
             f"{guide}, {f'run eagerly as {reason}' if reason else 'compiled'}",
-            list(fingerprints([problem.args, problem.kwargs])),
+            fingerprints(problem.args, problem.kwargs),
             [name for name, given in self.choices._asdict().items() if given is not None],
             int(torch.randint(2**62, (), device="cpu")),
             training=training,
