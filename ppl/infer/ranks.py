@@ -5,6 +5,8 @@ Every rank must call the functions that communicate, and in the same order.
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -42,8 +44,34 @@ def join(timeout: float = 300.0) -> None:
         )
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
-    distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    patience = timedelta(seconds=timeout)
+    store, number, count = next(distributed.rendezvous("env://", timeout=patience))
+    store.set_timeout(patience)
+    store = distributed.PrefixStore(_fresh_prefix(store, number, count, timeout), store)
+    distributed.init_process_group(backend, None, patience, count, number, store)
     atexit.register(_leave)
+
+
+def _fresh_prefix(store: Any, number: int, count: int, timeout: float) -> str:
+    """A new name that all ranks share. Each asks rank 0 for it, under a new name of its own.
+
+    ``torchrun`` keeps its store when it restarts a job, so plain keys would hold the addresses of
+    dead ranks. Its count of restarts will not do, as that can differ between machines.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+    if number:
+        store.set(f"ppl/asks/{number}", name)
+        prefix = store.get(name).decode()
+        store.add(prefix, 1)
+        return prefix
+    while (joined := 1 + store.add(name, 0)) < count:
+        if time.monotonic() > deadline:
+            raise RankError(f"Only {joined} of {count} ranks joined the job within {timeout:g} s.")
+        for key in (f"ppl/asks/{other}" for other in range(1, count)):
+            if store.check([key]):
+                store.set(store.get(key).decode(), name)
+        time.sleep(0.01)
+    return name
 
 
 def _leave() -> None:

@@ -219,6 +219,19 @@ def test_killed_rank_and_a_restart_lose_nothing_since_the_last_checkpoint(launch
     assert same(launch(case_checkpoints, 50, size=1))[:2] == (45, 50)
 
 
+def case_restart(rank):
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    threading.Event().wait(0.2 * rank)  # So that rank 0 looks before rank 1 has written.
+    ranks.join(timeout=60)
+    return ranks.all_gather(rank)
+
+
+def test_restarted_ranks_ignore_what_dead_ones_left_in_torchruns_store(launch):
+    agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    for size in (2, 3, 2):
+        assert same(launch(case_restart, size=size, port=agent.port)) == list(range(size))
+
+
 def case_splitting(rank):
     found = []
     for counts in ([9], [1, 5, 3], [2, None, None, 5]):
