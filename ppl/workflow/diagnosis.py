@@ -159,7 +159,9 @@ def _explain_khat(khat: float, share: float, size: int, count: int) -> str:
     if khat <= _KHAT_LIMIT:
         return f"{found}; below {_KHAT_LIMIT} is good."
     if share > 0.9:
-        return f"{found}, but that means little, as the importance weights are nearly equal."
+        return (
+            f"The importance weights of {count:,} draws are nearly equal, so k-hat is not needed."
+        )
     return (
         f"{found}. Above {_KHAT_LIMIT}, the fit misses part of the joint posterior: do not rely "
         "on it for far tails, or for importance sampling."

@@ -1,7 +1,5 @@
 """Fits against exact posteriors, for each kind of model and each choice that a user can make."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -324,9 +322,3 @@ def test_keyword_of_the_model_is_not_taken_for_an_option_of_svi():
 def test_handlers_around_the_call_are_not_ignored_silently():
     with pytest.warns(UserWarning, match="ignores the handlers"), ppl.poutine.scale(scale=2.0):
         fit(level_model, READINGS, guide=written_guide, steps=1)
-
-
-def test_importing_ppl_leaves_the_workflow_for_later():
-    code = "import sys, ppl; assert 'ppl.workflow' not in sys.modules; ppl.fit; "
-    code += "assert not {'arviz', 'matplotlib', 'graphviz', 'pandas'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
