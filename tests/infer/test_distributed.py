@@ -30,9 +30,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ppl
 import ppl.distributions as dist
 from ppl import optim, poutine
-from ppl.infer import SVI, JitTrace_ELBO, Trace_ELBO, all_reduce, ranks
+from ppl.infer import MCMC, NUTS, SVI, JitTrace_ELBO, Trace_ELBO, all_reduce, ranks
 from ppl.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from ppl.infer.flat_gradient import FlatGradient
+from ppl.infer.mcmc import ConvergenceWarning
 from ppl.infer.ranks import RankError
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="ranks are forked")
@@ -356,9 +357,15 @@ def case_exceptions(rank):
     with pytest.raises(RankError if rank else FileNotFoundError, match="absent"):
         run(svi, 2, shard(rank), checkpoint="absent/fit")
     assert svi.step_count == 2
+
+    def interrupt_once_running():
+        while svi.step_count == 2:
+            threading.Event().wait(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
         if rank:
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Thread(target=interrupt_once_running).start()
         run(svi, 10**6, shard(rank))
     svi.step(shard(rank))
     return svi.step_count, parameters()
@@ -578,6 +585,24 @@ def test_epochs_of_unequal_length_equal_one_process_on_joined_batches(launch):
     for rows in ([[0, 1, 2, 8, 9, 10], [3, 4, 5, 11], [6, 7]] * 2)[1:]:
         level += 0.12 * (DATA[rows].mean().item() - level)
     assert same(launch(case_epochs)) == (pytest.approx(level, abs=1e-5), 5, 2)
+
+
+def case_chains(rank):
+    def draws(seed, data, **options):
+        ppl.set_rng_seed(seed)
+        mcmc = MCMC(NUTS(model), 40, 40, num_chains=3, disable_progbar=True, **options)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            mcmc.run(data)
+        return mcmc.get_samples(group_by_chain=True)["level"]
+
+    shared, alone = draws(rank, DATA, distributed=True), draws(0, DATA)
+    assert torch.equal(shared, alone[1:2] if rank else alone)
+    with pytest.raises(RankError, match="different posteriors"):
+        draws(0, DATA + rank, distributed=True)
+
+
+def test_chains_on_two_ranks_equal_those_of_one_process_and_need_the_same_data(launch):
+    launch(case_chains)
 
 
 def case_example(rank, name, *options):

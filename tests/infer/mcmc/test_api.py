@@ -1,13 +1,9 @@
 """Running chains: options, streams, interruptions, warnings and errors."""
 
 import math
-import os
 import pickle
 import random
 import signal
-import socket
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -316,40 +312,3 @@ def test_export_to_arviz():
     assert data.sample_stats["diverging"].shape == (2, 50)
     expected = stats.norm.logpdf(Y, loc[..., None])
     assert data.log_likelihood["y"].values == pytest.approx(expected, abs=1e-5)
-
-
-RANK_SCRIPT = """
-import os, sys, torch, ppl
-from ppl.infer import MCMC, NUTS
-
-def draws(seed, rate=1.0, **options):
-    ppl.set_rng_seed(seed)
-    kernel = NUTS(lambda: ppl.sample("x", ppl.distributions.Gamma(3.0, rate)))
-    mcmc = MCMC(kernel, 40, 40, num_chains=3, disable_progbar=True, **options)
-    mcmc.run()
-    return mcmc.get_samples(group_by_chain=True)["x"]
-
-rank = int(os.environ["RANK"])
-shared, alone = draws(rank, distributed=True), draws(0)
-assert torch.equal(shared, alone[1:2] if rank else alone)
-try:
-    draws(0, 1.0 + rank, distributed=True)
-except ppl.infer.ranks.RankError as error:
-    sys.exit("different posteriors" not in str(error))
-sys.exit("Ranks with different models were accepted.")
-"""
-
-
-def test_chains_on_two_ranks_equal_those_of_one_process():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    job |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    command = [sys.executable, "-W", "ignore", "-c", RANK_SCRIPT]
-    processes = [subprocess.Popen(command, env=job | {"RANK": rank}) for rank in "01"]
-    try:
-        assert [process.wait(120) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
