@@ -259,7 +259,8 @@ def case_silent_rank(rank, by_gloo):
             threading.Event().wait(0.05)
         return
     if by_gloo:
-        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
+        c10d = torch.distributed.distributed_c10d  # Before torch 2.14, the name is private.
+        (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timedelta(seconds=0.2))
     else:
         svi._parallel.team.flat._sum._timeout = 0.2
     try:
