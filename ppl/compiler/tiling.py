@@ -13,6 +13,7 @@ import torch
 
 from ppl.compiler.graph import Node, Value
 from ppl.compiler.layout import dense_strides, row_axis
+from ppl.compiler.native.products import panels
 from ppl.compiler.schedule import Kernel
 
 WORTH_TILING = 2**15  # Elements.
@@ -35,7 +36,7 @@ class Stage:
     @property
     def is_parallel(self) -> bool:
         work = sum(math.prod(kernel.domain) * len(kernel.nodes) for kernel in self.kernels)
-        return work >= _WORTH_THREADS
+        return work >= _WORTH_THREADS or self.kernels[0].is_solo
 
 
 def tile(kernels: list[Kernel]) -> list[Stage]:
@@ -47,7 +48,10 @@ def tile(kernels: list[Kernel]) -> list[Stage]:
         if group and not (kernel.rows == group[0].rows and _follows_by_rows(kernel, makers)):
             stages += _stages(group)
             group, makers = [], {}
-        if kernel.rows < 2 * TILE_LANES:
+        first = kernel.nodes[0]
+        if first.op == "serial" and first.attr[0].startswith("product"):
+            stages.append(Stage([kernel], panels(*first.attr)))
+        elif kernel.rows < 2 * TILE_LANES:
             stages.append(Stage([kernel]))
         else:
             group.append(kernel)

@@ -9,6 +9,7 @@ import torch.distributions as td
 import torch.nn.functional as F
 
 from ppl.compiler import jit
+from ppl.compiler.rules import linear_algebra
 
 INDEX = torch.tensor([2, 0, 2, 1])
 PER_ELEMENT = torch.tensor([[1, 0, 4, 4, 2]] * 3)
@@ -240,7 +241,7 @@ def test_operators_without_a_rule_run_in_torch():
     for given in (x, x.flip(0)):
         torch.testing.assert_close(compiled(given), function(given), rtol=1e-3, atol=1e-3)
     assert compiled.report.compiled
-    assert {"aten.convolution.default", "aten.mm.default"} <= set(compiled.report.torch_operators)
+    assert {"aten.convolution.default", "aten.sort.default"} <= set(compiled.report.torch_operators)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -257,3 +258,18 @@ def test_sums_over_rows_and_columns_of_every_width(rows, columns, dtype):
     ]
     args.append(torch.randint(rows, (40,)))
     torch.testing.assert_close(jit(sums, strict=True)(*args), sums(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(128, 400, 40), (67, 77, 53), (301, 9, 70)])
+def test_blocked_products_in_every_layout(rows, inner, columns, dtype, monkeypatch):
+    def products(a, b, bias):
+        lefts = a, a.T.contiguous().T, torch.cat([a, a], 1)[:, ::2]
+        return [torch.addmm(bias, x, y) for x in lefts for y in (b, b.T.contiguous().T)]
+
+    monkeypatch.setattr(linear_algebra, "has_slow_blas", lambda: True)
+    shapes = (rows, inner), (inner, columns), (columns,)
+    args = [torch.randint(-3, 4, shape).to(dtype) for shape in shapes]
+    args[0][-1, -1] = math.inf  # Must spoil its own row alone.
+    found = jit(products, strict=True)(*args)
+    torch.testing.assert_close(found, products(*args), rtol=0, atol=0, equal_nan=True)

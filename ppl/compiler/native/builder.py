@@ -347,6 +347,10 @@ class Function:
             self._declare(name, "void", args)
             self.lines.append(f"call void @{name}({', '.join(map(str, args))})")
 
+    def fetch_and_add(self, amount: Reg, base: Reg, index: int) -> Reg:
+        """Adds to a word that threads share, and gives its value from before."""
+        return self.value(f"atomicrmw add {self._pointer(base, index)}, {amount} monotonic", I64, 1)
+
     def prefetch(self, base: Reg, index: Reg, dtype: DType) -> None:
         """Starts loading a cache line. Any address is harmless."""
         args = [self._pointer(base, index, dtype), "i32 0", "i32 2", "i32 1"]

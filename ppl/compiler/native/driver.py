@@ -54,6 +54,7 @@ class Tiles(IntEnum):
     FAILED = 2
     FIRST_TASK = 3
     END_OF_TASKS = 4
+    NEXT = 5  # The first tile that no thread has taken.
 
 
 class Driver(NamedTuple):
@@ -144,19 +145,30 @@ def _write_advance(module: Module) -> str:
 
 def _write_run_tiles(module: Module) -> str:
     worker = Function(module, [(I64, 1)] * 3)
-    start, stop, table = worker.parameters
+    table = worker.parameters[2]
     tasks = worker.load(table, Tiles.FIRST_TASK), worker.load(table, Tiles.END_OF_TASKS)
-    with worker.count(start, stop) as tile, records(*tasks, 2) as (kernel, kernel_table):
-        failed = worker.call_address(kernel, [kernel_table, tile])
-        with worker.when(failed.ne(0)):
-            worker.store(failed, table, Tiles.FAILED)
+    count = worker.load(table, Tiles.COUNT)
+    # Threads take tiles as they go, whatever range they were dealt, so none waits for a slow one.
+    share = (count >> 5) + 1
+    with worker.repeat() as again:
+        start = worker.fetch_and_add(share, table, Tiles.NEXT)
+        again.value = start < count
+        with (
+            worker.when(again.value),
+            worker.count(start, (start + share).min(count)) as tile,
+            records(*tasks, 2) as (kernel, kernel_table),
+        ):
+            failed = worker.call_address(kernel, [kernel_table, tile])
+            with worker.when(failed.ne(0)):
+                worker.store(failed, table, Tiles.FAILED)
     worker_name = module.define(worker, worker.constant(0))
 
     function = Function(module, [(I64, 1)] * 2)
     table, zero = function.parameters[0], function.constant(0)
     count, pool = function.load(table, Tiles.COUNT), function.load(table, Tiles.PARALLEL_FOR)
     work = function.address_of(worker_name)
-    function.store(zero, table, Tiles.FAILED)
+    for word in (Tiles.FAILED, Tiles.NEXT):
+        function.store(zero, table, word)
     with function.when(pool.eq(0)):
         function.call_address(work, [zero, count, table])
     with function.when(pool.ne(0)):

@@ -62,7 +62,11 @@ class _Writer:
         self.kernel, self.in_arena, self.external = kernel, in_arena, external
         self.function = Function(module, [(I64, 1), (I64, 1)])
         self.table, self.tile = self.function.parameters
-        self.stage, self.domain, self.is_tiled = stage, kernel.domain, stage.tiles > 1
+        self.stage, self.domain, self.is_tiled = (
+            stage,
+            kernel.domain,
+            stage.tiles > 1 and not kernel.is_solo,
+        )
         self.order, self.width, self.is_light = plan_nest(kernel, self.is_tiled)
         self.slots: dict[Address, int] = {}
         self.bounds: list[tuple[Reg | int, Reg | int]] = [(0, size) for size in self.domain]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ppl.compiler.native.builder import Reg, Var
+from ppl.compiler.native.products import product, product_by_dots
 from ppl.compiler.native.samplers import GOLDEN
 
 
@@ -85,5 +86,6 @@ def substitute(
 
 
 ALGORITHMS: dict[str, Callable[..., None]] = {
-    algorithm.__name__: algorithm for algorithm in (shuffle, cholesky, substitute)
+    algorithm.__name__: algorithm
+    for algorithm in (product, product_by_dots, shuffle, cholesky, substitute)
 }
