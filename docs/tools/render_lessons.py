@@ -33,7 +33,8 @@ def _blocks(lesson: Path, run: Callable[[ast.Module], str]) -> Iterator[str]:
             text = "\n\n".join(statement.value.value.strip() for statement in statements)
             yield text if start else f"# {int(lesson.name[:2])}. {text}"
             if not start:
-                yield f'To run it: `pip install ".[lessons]"`, then `python examples/{lesson.name}`.'
+                command = f"python examples/{lesson.name}"
+                yield f'To run it: `pip install ".[lessons]"`, then `{command}`.'
             continue
         code = "\n".join(lines[start:done]).strip()
         yield f"```python\n{code}\n```"

@@ -67,7 +67,7 @@ class CompiledStep(CompiledFunction):
         self._obstacle: str | None = None
 
     def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
-        """Takes one step, compiled if it can be, and returns its loss, valid until the next step."""
+        """Takes one step, compiled if it can be. The next one may overwrite the returned loss."""
         svi = self._svi
         try:
             result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
