@@ -1,7 +1,7 @@
 """A compiled function of one vector that other native code can call."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -43,16 +43,13 @@ def _trampoline() -> tuple[int, MachineCode]:
 class Recording:
     """A function from a vector to a vector, recorded at ``example``.
 
-    It must have been called before, so that whatever it builds lazily exists. ``context`` is
-    what it reads besides its own closure. Tensors among those must not change afterwards, since
-    the work that depends on them alone is done once.
+    It must have been called before, so that whatever it builds lazily exists. The tensors that it
+    reads must not change afterwards, since the work that depends on them alone is done once.
     """
 
-    def __init__(
-        self, function: Callable[[Tensor], Tensor], example: Tensor, context: Sequence[object]
-    ) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
         self.argument = argument = example.clone()
-        self.snapshot = Snapshot([function, argument, *context])
+        self.snapshot = Snapshot([function, argument])
         self.recorder = record_twice(lambda: function(argument), _NO_ARGUMENTS, self.snapshot)
         if any(storage.written for storage in self.recorder.tape.storages):
             raise CompileError("it changes a tensor that outlives the call")

@@ -79,9 +79,8 @@ class Variant:
 
     def _check_overlap(self, moved: Mapping[Hashable, int]) -> None:
         """State moves between two copies, so a second view of it would see stale numbers."""
-        if self._spans and self._written.isdisjoint(
-            moved
-        ):  # A new batch, which need only miss the state.
+        # A new batch need only miss the state.
+        if self._spans and self._written.isdisjoint(moved):
             spans, candidates = self._spans, moved
         else:
             candidates = {**self._addresses, **moved}

@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ppl.compiler.function import Args, Kwargs
 from ppl.infer import ranks, shards
 from ppl.infer.flat_gradient import FlatGradient
 from ppl.infer.ranks import RankError
 from ppl.infer.step_diagnosis import listing
-from ppl.infer.stepper import Args, Evaluation, Kwargs, Stepper
+from ppl.infer.stepper import Evaluation, Stepper
 from ppl.infer.team import Team
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store

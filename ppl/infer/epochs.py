@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ppl.infer.stepper import Args, Kwargs
+from ppl.compiler.function import Args, Kwargs
 
 
 class Epoch(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from ppl.compiler import CompileError
-from ppl.compiler.function import Call, CompiledFunction
+from ppl.compiler.function import Args, Call, CompiledFunction, Kwargs
 from ppl.compiler.reach import Snapshot
 from ppl.infer.compiled_step import foreign_device, program_state, require_finite
-from ppl.infer.stepper import Args, Evaluation, Kwargs, Stepper
+from ppl.infer.stepper import Evaluation, Stepper
 from ppl.infer.team import Team
 
 

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ppl.compiler.function import Args, Kwargs
 from ppl.infer import agreement
 from ppl.infer.compiled_step import NotFinite
 from ppl.infer.flat_gradient import SumOverflow, Totals
 from ppl.infer.parallel_parts import Gradient, Unplanned, Update
-from ppl.infer.stepper import Args, Evaluation, Gradients, Kwargs, Stepper
+from ppl.infer.stepper import Evaluation, Gradients, Stepper
 from ppl.infer.team import Team
 from ppl.optim.interrupts import DeferInterrupt
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.compiler.function import Args, Kwargs
 from ppl.infer.autoguide.dependence import DependenceTracker
 from ppl.infer.flat_gradient import RowWeights
 from ppl.infer.step_diagnosis import listing
-from ppl.infer.stepper import Args, Kwargs
 from ppl.infer.svi_checkpoint import Fit
 from ppl.params import get_param_store
 from ppl.poutine.messenger import Messenger

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl.compiler.function import Args, Kwargs
 from ppl.compiler.reach import Opaque
 from ppl.infer import step_diagnosis, svi_checkpoint
 from ppl.infer.capture import Capture
@@ -21,8 +22,6 @@ from ppl.optim.interrupts import DeferInterrupt
 from ppl.params.declarations import watch_declarations
 from ppl.util import user_stacklevel
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Gradients = tuple[Tensor, list[Tensor], list[Tensor]]  # A loss, leaves and their gradients.
 
 

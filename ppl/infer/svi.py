@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from ppl.compiler import Report
+from ppl.compiler.function import Args, Kwargs
 from ppl.infer import agreement, epochs, ranks, svi_checkpoint
 from ppl.infer.compiled_step import CompiledStep
 from ppl.infer.elbo import ELBO
 from ppl.infer.parallel_step import ParallelStep
 from ppl.infer.run import Run, RunOptions, check_count
-from ppl.infer.stepper import Args, Kwargs, Stepper, as_tensor
+from ppl.infer.stepper import Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.optim.interrupts import DeferInterrupt
 from ppl.params import get_param_store

@@ -17,7 +17,6 @@ from ppl.infer.autoguide.initialization import InitFn
 from ppl.infer.draws import Values
 from ppl.infer.mcmc.target import is_out_of_bounds
 from ppl.infer.structure import Model
-from ppl.params import get_param_store
 from ppl.workflow.guide import no_guide
 from ppl.workflow.problem import Problem
 
@@ -74,7 +73,7 @@ class Density(CompiledFunction):
 
     def context(self) -> list[object]:
         problem = self.problem
-        return [self._model, self._guide, problem.args, problem.kwargs, get_param_store()]
+        return [self._model, self._guide, problem.args, problem.kwargs]
 
     def function(self, /, *args: Any, **kwargs: Any) -> Tensor:
         problem, inputs = self.problem, [self._position, *self.leaves]

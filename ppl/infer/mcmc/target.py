@@ -11,11 +11,10 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from ppl import poutine, settings
+from ppl import poutine
 from ppl.compiler import CompileError, Report, jit
 from ppl.compiler.entry import Entry, Recording
 from ppl.infer.mcmc.state import LANES
-from ppl.params import get_param_store
 
 LogDensity = Callable[[Tensor], Tensor]
 
@@ -98,9 +97,8 @@ class Target:
         self.evaluators = [Evaluator(self._eager, self._size)]
         if compile:
             began = perf_counter()
-            context = [get_param_store(), settings.validation_enabled()]
             try:
-                self._recording = Recording(self._gradient, start, context)
+                self._recording = Recording(self._gradient, start)
                 entry = Entry(self._recording)
             except CompileError as error:
                 self._recording, self.report = None, Report(reason=str(error))
