@@ -1,8 +1,11 @@
 """The names of Pyro 1.9 that ppl lacks, so that asking for one says what to use in its place."""
 
 import dis
+import importlib
 import sys
 from typing import Any
+
+from ppl.aliases import ALIASES
 
 #: From names, separated by spaces, to advice. ``docs/from-pyro.md`` shows the same table.
 ABSENT = {
@@ -81,6 +84,8 @@ def explain_absent_names(namespace: dict[str, Any]) -> None:
     module, earlier = namespace["__name__"], namespace.get("__getattr__")
 
     def look_up(name: str) -> Any:
+        if f"{module}.{name}" in ALIASES:
+            return importlib.import_module(f"{module}.{name}")
         advice = next((advice for names, advice in ABSENT.items() if name in names.split()), None)
         if advice is None and earlier is not None:
             return earlier(name)

@@ -1,4 +1,4 @@
-"""Each layer of the package imports only the layers listed before it."""
+"""Each part of the package imports only the parts listed before it, at every depth."""
 
 import ast
 from pathlib import Path
@@ -6,40 +6,108 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ppl"
-LAYERS = [
-    "absent",
-    "ambient",
-    "settings",
-    "util",
-    "ops",
-    "compiler",
-    "distributions",
-    "params",
-    "poutine",
-    "primitives",
-    "nn",
-    "optim",
-    "infer",
-    "workflow",
-]
-MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
+# From each folder that has subfolders to its layers. Names on one line may import each other,
+# and "*" stands for the folder's files that no line names.
+LAYERS = {
+    "ppl": [
+        "aliases",
+        "absent",
+        "ambient",
+        "settings",
+        "util",
+        "common",
+        "ops",
+        "compiler",
+        "distributions",
+        "params",
+        "poutine",
+        "primitives",
+        "nn",
+        "optim",
+        "infer",
+        "workflow",
+    ],
+    "ppl.compiler": [
+        "errors torch_internals",
+        "ir",
+        "llvm",
+        "state",
+        "record",
+        "rules",
+        "lower",
+        "cpu",
+        "run",
+    ],
+    "ppl.infer": [
+        "ranks util",
+        "tracing",
+        "estimators",
+        "enumeration",
+        "*",
+        "density",
+        "posterior",
+        "predictive",
+        "autoguide",
+        "reparam",
+        "svi",
+        "mcmc",
+    ],
+    "ppl.infer.svi": ["*", "distributed", "svi"],
+    "ppl.infer.mcmc": ["native", "*"],
+}
+# Imports that still point upwards.
+UPWARD = {
+    ("ppl.compiler.rules.linear_algebra", "ppl.compiler.cpu.products"),
+    ("ppl.infer.posterior.prediction", "ppl.workflow.storage"),
+}
+MOST_FILES = 24
+FILE_PER_NAME = {"ppl.distributions", "ppl.poutine"}  # Pyro gives each handler a module.
 
 
-def imported_layers(path):
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+
+FILES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
+FOLDERS = [name.removesuffix(".__init__") for name in FILES if name.endswith(".__init__")]
+
+
+def imported_modules(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        for package, _, rest in (name.partition(".") for name in names):
-            if package == "ppl":
-                yield rest.partition(".")[0]
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in FILES or name in FOLDERS else node.module
 
 
-@pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(PACKAGE)))
-def test_module_imports_no_later_layer(path):
-    layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    assert set(imported_layers(path)) <= set(LAYERS[: LAYERS.index(layer) + 1])
+def layer(folder, module):
+    """The rank of a module among the folder's layers. The folder's own exports come last."""
+    part = f"{module}.__init__".removeprefix(f"{folder}.").partition(".")[0]
+    if part == "__init__":
+        return len(LAYERS[folder])
+    ranks = {name: rank for rank, line in enumerate(LAYERS[folder]) for name in line.split()}
+    return ranks[part] if part in ranks or f"{folder}.{part}" in FOLDERS else ranks["*"]
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_no_module_imports_a_later_layer(folder):
+    upward = {
+        (module, imported)
+        for module, path in FILES.items()
+        if module.startswith(f"{folder}.")
+        for imported in imported_modules(path)
+        if f"{imported}.".startswith(f"{folder}.")
+        and layer(folder, imported) > layer(folder, module)
+    }
+    assert not upward - UPWARD
+
+
+def test_every_folder_with_subfolders_orders_them():
+    assert {folder.rpartition(".")[0] for folder in FOLDERS} - {""} == set(LAYERS)
+
+
+def test_folders_stay_small():
+    parents = [name.rpartition(".")[0] for name in FILES]
+    assert {folder for folder in FOLDERS if parents.count(folder) > MOST_FILES} <= FILE_PER_NAME

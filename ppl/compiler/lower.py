@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppl.compiler.arithmetic import NATIVE_DTYPES
 from ppl.compiler.errors import CompileError, changing_read
-from ppl.compiler.graph import (
+from ppl.compiler.ir.arithmetic import NATIVE_DTYPES
+from ppl.compiler.ir.graph import (
     RANDOM,
     STATE,
     VIRTUAL,
@@ -23,10 +23,10 @@ from ppl.compiler.graph import (
     keep,
     require,
 )
-from ppl.compiler.layout import Layout, Shape, dense_strides
-from ppl.compiler.primitives import scatter
+from ppl.compiler.ir.layout import Layout, Shape, dense_strides
+from ppl.compiler.ir.primitives import scatter
+from ppl.compiler.ir.tape import Operation, Ref, Tape, collect, from_bytes, substitute
 from ppl.compiler.rules import CONTEXT, find_rule
-from ppl.compiler.tape import Entry, Ref, Tape, collect, from_bytes, substitute
 from ppl.compiler.torch_internals import traits, written_arguments
 
 KEY = "key"  # The source of the input that keys each step's random numbers.
@@ -78,7 +78,7 @@ def _filling(value: Value) -> Node:
     return Node("copy", value.dtype, source.shape, [source])
 
 
-def _is_chained(entry: Entry) -> bool:
+def _is_chained(entry: Operation) -> bool:
     """Whether a turn of a ``_foreach_`` operator may see what an earlier turn has written."""
     uses = Counter(collect(entry.args, Ref))
     return "._foreach_" in str(entry.op) and any(uses[ref] > 1 for ref in entry.written)
@@ -112,7 +112,7 @@ class _Lowering:
         self.random_words += counters.size
         return elementwise("random_bits", self.lowered.inputs[KEY].view(()), counters)
 
-    def add(self, position: int, entry: Entry) -> None:
+    def add(self, position: int, entry: Operation) -> None:
         if entry.op is None:
             (ref,) = entry.args
             seen = from_bytes(entry.result, ref.dtype)
@@ -181,7 +181,7 @@ class _Lowering:
         is_viewable = value.node.op not in VIRTUAL and min(value.strides, default=0) >= 0
         return value if is_viewable or not value.size else value.dense()
 
-    def _by_rule(self, entry: Entry, targets: list[Ref]) -> list[Value] | None:
+    def _by_rule(self, entry: Operation, targets: list[Ref]) -> list[Value] | None:
         assert entry.op is not None
         if (
             targets
@@ -219,7 +219,7 @@ class _Lowering:
         return values
 
     def _by_torch(
-        self, position: int, entry: Entry, targets: list[Ref], is_random: bool
+        self, position: int, entry: Operation, targets: list[Ref], is_random: bool
     ) -> list[Value]:
         """Leaves an operator to torch, which sees the strides that it saw eagerly."""
         assert entry.op is not None

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ppl import poutine
 from ppl.distributions import Categorical, Empirical
-from ppl.infer.scoring import log_density, scaled
-from ppl.infer.sites import sample_sites
+from ppl.infer.tracing.scoring import log_density, scaled
+from ppl.infer.tracing.sites import sample_sites
 from ppl.ops.stats import waic
 from ppl.poutine.trace_struct import Trace
 

@@ -10,10 +10,10 @@ import torch.distributions as td
 from torch import Tensor
 
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, TorchDistribution
-from ppl.infer.enum_graph import EnumGraph, Node
-from ppl.infer.marginalize import split_model
-from ppl.infer.program import Model, Program, infer_plate_nesting, rehearsal
-from ppl.infer.sites import plate_shape, unwrap
+from ppl.infer.enumeration.enum_graph import EnumGraph, Node
+from ppl.infer.enumeration.marginalize import split_model
+from ppl.infer.tracing.runner import Model, Program, infer_plate_nesting, rehearsal
+from ppl.infer.tracing.sites import plate_shape, unwrap
 from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
 from ppl.poutine.messenger import Messenger

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ppl.infer.capture import Capture
-from ppl.infer.program import Model, Program, infer_plate_nesting
-from ppl.infer.terms import Weight
+from ppl.infer.estimators.terms import Weight
+from ppl.infer.tracing.capture import Capture
+from ppl.infer.tracing.runner import Model, Program, infer_plate_nesting
 from ppl.poutine.messenger import unwrap
 from ppl.settings import validation_enabled
 

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from ppl.infer.program import Model
+from ppl.infer.tracing.runner import Model
 from ppl.poutine import infer_config
 from ppl.poutine.runtime import InferDict, Message
 from ppl.poutine.util import site_is_subsample

@@ -11,10 +11,10 @@ from torch import Tensor
 from ppl import poutine
 from ppl.distributions import MaskedDistribution
 from ppl.infer.abstract_infer import TracePosterior, require_mass, stack_log_weights
-from ppl.infer.checks import check_model_guide_match, check_site_shape
-from ppl.infer.program import PARTICLE_PLATE, Model, infer_plate_nesting
-from ppl.infer.scoring import log_density, scaled
-from ppl.infer.sites import is_subsampled, sample_sites, split_mask
+from ppl.infer.tracing.checks import check_model_guide_match, check_site_shape
+from ppl.infer.tracing.runner import PARTICLE_PLATE, Model, infer_plate_nesting
+from ppl.infer.tracing.scoring import log_density, scaled
+from ppl.infer.tracing.sites import is_subsampled, sample_sites, split_mask
 from ppl.ops.stats import fit_generalized_pareto
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message

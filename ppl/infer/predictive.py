@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppl import poutine, primitives
 from ppl.distributions.masking import masked_log_prob
-from ppl.infer.draws import Values, map_draws
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.observations import as_tensor
 from ppl.poutine.runtime import Message

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl.infer.elbo import ELBO
-from ppl.infer.program import Program
-from ppl.infer.sites import plates_of
-from ppl.infer.terms import (
+from ppl.infer.estimators.terms import (
     Term,
     gradient_only,
     guide_term,
@@ -17,6 +15,8 @@ from ppl.infer.terms import (
     sum_to_plates,
     warn_if_invalid,
 )
+from ppl.infer.tracing.runner import Program
+from ppl.infer.tracing.sites import plates_of
 from ppl.ops.factors import Plate, logsumexp
 
 __all__ = ["JitRenyiELBO", "RenyiELBO"]

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from ppl.infer.elbo import ELBO
-from ppl.infer.path_derivative import score_correction
-from ppl.infer.program import Program, Run
-from ppl.infer.spillover import independent_plates
-from ppl.infer.terms import (
+from ppl.infer.estimators.path_derivative import score_correction
+from ppl.infer.estimators.terms import (
     Costs,
     Term,
     add_up,
@@ -16,6 +14,8 @@ from ppl.infer.terms import (
     model_term,
     warn_if_invalid,
 )
+from ppl.infer.tracing.plate_coupling import independent_plates
+from ppl.infer.tracing.runner import Program, Run
 
 __all__ = ["JitTrace_ELBO", "Trace_ELBO"]
 

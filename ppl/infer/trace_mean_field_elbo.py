@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ppl.distributions import Delta, MaskedDistribution
 from ppl.distributions.util import scale_and_mask
-from ppl.infer.program import Run
-from ppl.infer.sites import split_mask, unwrap
-from ppl.infer.terms import Term, Weight, guide_term, model_term, weigh
+from ppl.infer.estimators.terms import Term, Weight, guide_term, model_term, weigh
 from ppl.infer.trace_elbo import Trace_ELBO
+from ppl.infer.tracing.runner import Run
+from ppl.infer.tracing.sites import split_mask, unwrap
 from ppl.poutine.runtime import Message
 
 __all__ = ["JitTraceMeanField_ELBO", "TraceMeanField_ELBO"]

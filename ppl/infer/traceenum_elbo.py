@@ -12,13 +12,10 @@ from torch import Tensor
 from ppl.distributions import TorchDistribution
 from ppl.infer.discrete import infer_discrete, marginal_distribution, marginal_probs
 from ppl.infer.elbo import ELBO
-from ppl.infer.enum_graph import EnumGraph, Node
-from ppl.infer.marginalize import Group, split_model, sum_out
-from ppl.infer.path_derivative import score_correction
-from ppl.infer.program import Model, Program, rehearsal
-from ppl.infer.scoring import score_parts
-from ppl.infer.spillover import independent_plates
-from ppl.infer.terms import (
+from ppl.infer.enumeration.enum_graph import EnumGraph, Node
+from ppl.infer.enumeration.marginalize import Group, split_model, sum_out
+from ppl.infer.estimators.path_derivative import score_correction
+from ppl.infer.estimators.terms import (
     Costs,
     Term,
     Weight,
@@ -29,6 +26,9 @@ from ppl.infer.terms import (
     warn_if_invalid,
     weigh,
 )
+from ppl.infer.tracing.plate_coupling import independent_plates
+from ppl.infer.tracing.runner import Model, Program, rehearsal
+from ppl.infer.tracing.scoring import score_parts
 from ppl.ops.expectation import BayesNet
 from ppl.ops.factors import Factor, sum_plates
 from ppl.poutine import replay, trace

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ppl.infer.baselines import subtract_baseline
-from ppl.infer.program import Program
-from ppl.infer.spillover import independent_plates
-from ppl.infer.terms import Costs, Term, gradient_only, guide_term, model_term
+from ppl.infer.estimators.baselines import subtract_baseline
+from ppl.infer.estimators.terms import Costs, Term, gradient_only, guide_term, model_term
 from ppl.infer.trace_elbo import Trace_ELBO
+from ppl.infer.tracing.plate_coupling import independent_plates
+from ppl.infer.tracing.runner import Program
 from ppl.ops.provenance import ProvenanceTracker
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from ppl.optim.interrupts import DeferInterrupt
+from ppl.common.interrupts import DeferInterrupt
 from ppl.optim.optim import Entry, Options, PyroOptim, name_of
 from ppl.optim.optimizers import NamedOptim, merge_options
 

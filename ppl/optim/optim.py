@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ppl.compiler.reach import Opaque
-from ppl.optim import nested, rules, wrapped
+from ppl.common.interrupts import DeferInterrupt
+from ppl.compiler.state.snapshot import Opaque
+from ppl.optim import rules, wrapped
 from ppl.optim.clipping import Clipping
 from ppl.optim.gradients import all_finite, grad_or_zeros, regradient
-from ppl.optim.interrupts import DeferInterrupt
 from ppl.optim.rule_state import RuleState, update_together
 from ppl.optim.torch_rule import TorchRule
-from ppl.params import get_param_store
+from ppl.params import encoding, get_param_store
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
 from ppl.params.names import (
     module_from_param_with_module_name,
@@ -188,7 +188,7 @@ class PyroOptim:
     def save(self, filename: str | os.PathLike[str]) -> None:
         """Writes :meth:`get_state` to a checkpoint file."""
         tensors: dict[str, Tensor] = {}
-        record = nested.split(self.get_state(), "optim", tensors)
+        record = encoding.split(self.get_state(), "optim", tensors)
         write_checkpoint(filename, tensors, {"optim": record})
 
     def load(self, filename: str | os.PathLike[str], map_location: object = None) -> None:
@@ -202,7 +202,7 @@ class PyroOptim:
                 f"Cannot load {os.fspath(filename)!r}: it holds no optimizer state. Pass a file "
                 "from optim.save() or svi.save()."
             )
-        self.set_state(nested.join(metadata["optim"], tensors))
+        self.set_state(encoding.join(metadata["optim"], tensors))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's parameters have other ids.

@@ -13,23 +13,23 @@ from ppl.params.state import decode_constraint, encode_constraint, same_constrai
 START_AFRESH = "Use another name, or call ppl.clear_param_store() between unrelated fits."
 
 
-class Entry(NamedTuple):
+class StoredParam(NamedTuple):
     leaf: Tensor
     constraint: Constraint
     owner: weakref.ref[nn.Module] | None = None  # The module that holds the same leaf.
 
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Entry":
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "StoredParam":
         """The entry on ``device``, with a new leaf if it has to move or to change its dtype."""
         leaf = self.leaf.detach().to(device, dtype)
         if (leaf.device, leaf.dtype) == (self.leaf.device, self.leaf.dtype):
             return self
         constraint = decode_constraint(encode_constraint(self.constraint, device))
-        return Entry(leaf.requires_grad_(), constraint)
+        return StoredParam(leaf.requires_grad_(), constraint)
 
 
 @dataclass
 class Contents:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StoredParam] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)  # By the id of the leaf.
     buffers: dict[str, tuple[weakref.ref[nn.Module], str]] = field(default_factory=dict)
     loaded_buffers: dict[str, Tensor] = field(default_factory=dict)  # Their module has not run.
@@ -39,7 +39,7 @@ class Contents:
         """Tells the compiler not to take back what is added here: another thread may do that."""
         return list(vars(self).values())
 
-    def put(self, name: str, entry: Entry) -> None:
+    def put(self, name: str, entry: StoredParam) -> None:
         if name in self.entries and self.entries[name].leaf is not entry.leaf:
             self.forget_leaf(name)
         self.entries[name] = entry
@@ -76,7 +76,7 @@ def check_shape(what: str, live: Tensor, stored: Tensor) -> None:
         )
 
 
-def check_fit(what: str, live: Entry, stored: Entry) -> None:
+def check_fit(what: str, live: StoredParam, stored: StoredParam) -> None:
     """Raises unless the stored leaf means the same in the place of the live one."""
     check_shape(what, live.leaf, stored.leaf)
     if not same_constraint(live.constraint, stored.constraint):

@@ -11,7 +11,7 @@ from torch.distributions.constraints import Constraint
 
 from ppl import settings
 from ppl.params import lazy
-from ppl.params.contents import START_AFRESH, Entry
+from ppl.params.contents import START_AFRESH, StoredParam
 from ppl.params.state import same_constraint
 from ppl.params.values import InitialValue
 from ppl.util import user_stacklevel
@@ -31,7 +31,7 @@ def watch_declarations() -> Iterator[set[str]]:
 
 
 def check_declaration(
-    name: str, initial: InitialValue, constraint: Constraint, entry: Entry, value: Tensor
+    name: str, initial: InitialValue, constraint: Constraint, entry: StoredParam, value: Tensor
 ) -> None:
     """Reports a start or a constraint unlike those of ``entry``, whose value is ``value``."""
     validating = settings.validation_enabled()
@@ -59,7 +59,7 @@ def check_declaration(
         )
 
 
-def _broadcasts_to(shape: tuple[int, ...], entry: Entry) -> bool:
+def _broadcasts_to(shape: tuple[int, ...], entry: StoredParam) -> bool:
     """Whether a start of ``shape`` gives this leaf, as a scalar does between vectors of bounds."""
     try:
         return transform_to(entry.constraint).inverse_shape(shape) == entry.leaf.shape

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from ppl.params.contents import Contents, Entry, check_fit, check_shape, overwrite
+from ppl.params.contents import Contents, StoredParam, check_fit, check_shape, overwrite
 from ppl.params.declarations import DECLARED
 from ppl.params.state import same_constraint
 from ppl.util import user_stacklevel
@@ -51,7 +51,7 @@ class ModuleRegistry:
             taken = _has_live_owner(entry) if share else entry.owner is not None
             if share or not taken:
                 what = f"Parameter {name!r} of {type(owner).__name__}"
-                check_fit(what, Entry(leaf, constraint), entry)
+                check_fit(what, StoredParam(leaf, constraint), entry)
             if taken:
                 outcome = (
                     "both now share the first one's values" if share else "it replaces the first"
@@ -66,7 +66,7 @@ class ModuleRegistry:
                     return entry.leaf
             else:
                 overwrite(leaf, entry.leaf)
-        contents.put(name, Entry(leaf, constraint, weakref.ref(owner)))
+        contents.put(name, StoredParam(leaf, constraint, weakref.ref(owner)))
         return leaf
 
     def preview(self, name: str, leaf: Tensor, constraint: Constraint) -> None:
@@ -101,7 +101,7 @@ class ModuleRegistry:
         return entry is not None and entry.owner is None
 
 
-def _has_live_owner(entry: Entry) -> bool:
+def _has_live_owner(entry: StoredParam) -> bool:
     if entry.owner is None or entry.owner() is None:
         return False
     gc.collect()  # A discarded module may linger in a reference cycle.

@@ -14,7 +14,7 @@ from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
 from ppl.params import checkpoint, lazy
-from ppl.params.contents import Contents, Entry, overwrite
+from ppl.params.contents import Contents, StoredParam, overwrite
 from ppl.params.declarations import DECLARED, check_declaration
 from ppl.params.names import (
     module_from_param_with_module_name,
@@ -80,14 +80,14 @@ class ParamStoreDict(ModuleRegistry):
         if entry is not None and entry.owner is not None and entry.leaf.shape == leaf.shape:
             overwrite(entry.leaf, leaf)
         else:
-            self._contents.put(name, Entry(leaf.requires_grad_(), constraint))
+            self._contents.put(name, StoredParam(leaf.requires_grad_(), constraint))
 
     def __delitem__(self, name: str) -> None:
         self._entry(name)
         self._contents.forget_leaf(name)
         del self._contents.entries[name]
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> StoredParam:
         try:
             return self._contents.entries[name]
         except KeyError:
@@ -187,7 +187,7 @@ class ParamStoreDict(ModuleRegistry):
             leaf = value
         with _CREATION_LOCK:
             if name not in self:
-                self._contents.put(name, Entry(leaf, _frozen(constraint)))
+                self._contents.put(name, StoredParam(leaf, _frozen(constraint)))
                 lazy.remember(initial, leaf)
 
     def get_state(self) -> State:

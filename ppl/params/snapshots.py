@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
-from ppl.params.contents import Contents, Entry, check_fit, check_shape, overwrite
+from ppl.params.contents import Contents, StoredParam, check_fit, check_shape, overwrite
 from ppl.params.state import State, decode_constraint, encode_constraint
 
 
@@ -23,7 +23,7 @@ def live_state(contents: Contents) -> State:
     return state
 
 
-def parse_state(contents: Contents, state: Mapping[str, Any]) -> dict[str, Entry]:
+def parse_state(contents: Contents, state: Mapping[str, Any]) -> dict[str, StoredParam]:
     """The entries of ``state``. Raises ``ValueError`` unless they fit those of ``contents``."""
     if not (
         isinstance(state, Mapping)
@@ -46,7 +46,7 @@ def parse_state(contents: Contents, state: Mapping[str, Any]) -> dict[str, Entry
                 raise ValueError(f"it has dtype {value.dtype}, which cannot be optimised")
         except ValueError as error:
             raise ValueError(f"Cannot load parameter {name!r}: {error}.") from None
-        incoming[name] = Entry(value, constraint)
+        incoming[name] = StoredParam(value, constraint)
         if (live := contents.entries.get(name)) is not None:
             check_fit(f"Parameter {name!r}", live, incoming[name])
     for name, buffer in contents.live_buffers().items():
@@ -62,7 +62,7 @@ def install_state(contents: Contents, state: Mapping[str, Any]) -> None:
             if live.owner is not None and live.owner() is None:  # It is for the next module.
                 contents.put(name, live._replace(owner=None))
         else:
-            contents.put(name, Entry(value.detach().clone().requires_grad_(), constraint))
+            contents.put(name, StoredParam(value.detach().clone().requires_grad_(), constraint))
     live_buffers = contents.live_buffers()
     for name, value in state.get("buffers", {}).items():
         if name in live_buffers:

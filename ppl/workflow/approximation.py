@@ -11,8 +11,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.infer import SVI
 from ppl.infer.autoguide import AutoGuide
-from ppl.infer.draws import Values
-from ppl.infer.structure import (
+from ppl.infer.posterior.structure import (
     Model,
     Structure,
     for_each_draw,
@@ -20,6 +19,7 @@ from ppl.infer.structure import (
     value_sites,
     with_discrete_posterior,
 )
+from ppl.infer.tracing.draws import Values
 from ppl.optim import PyroOptim
 from ppl.params.param_store import normalize_param_name
 from ppl.workflow import search

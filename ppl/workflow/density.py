@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ppl.compiler import CompileError
-from ppl.compiler.function import CompiledFunction
-from ppl.compiler.variant import Variant
+from ppl.compiler.run.function import CompiledFunction
+from ppl.compiler.run.variant import Variant
 from ppl.infer.autoguide import AutoContinuous
-from ppl.infer.autoguide.initialization import InitFn
-from ppl.infer.draws import Values
-from ppl.infer.mcmc.target import is_out_of_bounds
-from ppl.infer.structure import Model
+from ppl.infer.density.initialization import InitFn
+from ppl.infer.density.target import is_out_of_bounds
+from ppl.infer.posterior.structure import Model
+from ppl.infer.tracing.draws import Values
 from ppl.workflow.guide import no_guide
 from ppl.workflow.problem import Problem
 

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from ppl.compiler import jit
 from ppl.infer.autoguide import AutoGuide
-from ppl.infer.draws import Values
-from ppl.infer.structure import for_each_draw
+from ppl.infer.posterior.structure import for_each_draw
+from ppl.infer.posterior.summary import entry_names
+from ppl.infer.tracing.draws import Values
+from ppl.ops.psis import effective_share, pareto_khat
 from ppl.params import get_param_store
 from ppl.workflow import chains
 from ppl.workflow.approximation import Approximation
 from ppl.workflow.density import Density
 from ppl.workflow.guide import WhitenedNormal
-from ppl.workflow.psis import effective_share, pareto_khat
 from ppl.workflow.search import are_apart
-from ppl.workflow.summary import entry_names
 
 _KHAT_LIMIT = 0.7
 _MAX_LATENTS_FOR_KHAT = 1000

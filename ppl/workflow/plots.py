@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.infer.arviz_export import import_extra
-from ppl.infer.structure import Structure
-from ppl.workflow.summary import entry_names
+from ppl.infer.posterior.arviz_export import import_extra
+from ppl.infer.posterior.structure import Structure
+from ppl.infer.posterior.summary import entry_names
 
 _MAX_PANELS = 24
 _MAX_INTERVALS = 20

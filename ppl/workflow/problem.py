@@ -17,15 +17,15 @@ from ppl.infer.autoguide import (
     init_to_uniform,
     init_to_value,
 )
-from ppl.infer.autoguide.initialization import InitFn, InitMessenger
-from ppl.infer.autoguide.supports import core_of
-from ppl.infer.capture import Capture
+from ppl.infer.density.initialization import InitFn, InitMessenger
+from ppl.infer.density.supports import core_of
+from ppl.infer.density.target import is_out_of_bounds
 from ppl.infer.elbo import ELBO
-from ppl.infer.marginalize import log_joint
-from ppl.infer.mcmc.target import is_out_of_bounds
-from ppl.infer.scoring import log_density
-from ppl.infer.sites import is_subsampled
-from ppl.infer.structure import Model, Structure, WholePlates, kind_of, value_sites
+from ppl.infer.enumeration.marginalize import log_joint
+from ppl.infer.posterior.structure import Model, Structure, WholePlates, kind_of, value_sites
+from ppl.infer.tracing.capture import Capture
+from ppl.infer.tracing.scoring import log_density
+from ppl.infer.tracing.sites import is_subsampled
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
-from ppl.infer.arviz_export import import_extra
 from ppl.infer.autoguide import init_to_sample
-from ppl.infer.scoring import log_density
-from ppl.infer.sites import unwrap
-from ppl.infer.structure import kind_of
+from ppl.infer.posterior.arviz_export import import_extra
+from ppl.infer.posterior.structure import kind_of
+from ppl.infer.tracing.scoring import log_density
+from ppl.infer.tracing.sites import unwrap
 from ppl.ops.provenance import ProvenanceTracker
 from ppl.params import get_param_store
 from ppl.poutine.messenger import Messenger

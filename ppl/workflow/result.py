@@ -8,15 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ppl.infer import MCMC, NUTS, arviz_export
+from ppl.infer import MCMC, NUTS
 from ppl.infer.autoguide import init_to_value
 from ppl.infer.mcmc.checks import ConvergenceWarning
 from ppl.infer.mcmc.hmc import check_count
-from ppl.infer.structure import WholePlates
-from ppl.workflow import plots, prediction, storage
+from ppl.infer.posterior import arviz_export, prediction
+from ppl.infer.posterior.structure import WholePlates
+from ppl.infer.posterior.summary import Comparison, Table, summarise
+from ppl.workflow import plots, storage
 from ppl.workflow.diagnosis import Diagnosis, diagnose
 from ppl.workflow.session import Session
-from ppl.workflow.summary import Comparison, Table, summarise
 
 _MAX_POINTS_SUMMARISED = 500
 _MAX_ENTRIES_EXPORTED = 100_000_000

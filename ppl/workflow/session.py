@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ppl import poutine
 from ppl.infer.autoguide import AutoGuide
-from ppl.infer.structure import Model, Structure, WholePlates, trace_at
+from ppl.infer.posterior.arguments import fingerprints, settings
+from ppl.infer.posterior.structure import Model, Structure, WholePlates, trace_at
 from ppl.poutine.messenger import unwrap
 from ppl.util import user_stacklevel
 from ppl.workflow.approximation import Approximation, Choices, check_same_latents
-from ppl.workflow.arguments import fingerprints, settings
 from ppl.workflow.guide import WhitenedNormal, no_guide
 from ppl.workflow.storage import Record
 from ppl.workflow.workspace import Workspace

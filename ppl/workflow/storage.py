@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.infer.structure import PlateInfo, SiteInfo, Structure
-from ppl.optim import nested
+from ppl.infer.posterior.structure import PlateInfo, SiteInfo, Structure
+from ppl.params import encoding
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
 from ppl.params.state import State, pack_state, unpack_state
 from ppl.workflow.diagnosis import Diagnosis
@@ -47,7 +47,7 @@ def write(path: str | os.PathLike[str], record: Record, store: State) -> None:
         "diagnosis": asdict(record.diagnosis),
     }
     tensors, packed = pack_state(store)
-    content = nested.split(data, "fit", tensors)
+    content = encoding.split(data, "fit", tensors)
     write_checkpoint(path, tensors, {"store": packed, "fit": content, "fit_version": VERSION})
 
 
@@ -64,7 +64,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Record, State]:
             f"and this release of ppl reads versions up to {VERSION}. Upgrade ppl."
         )
     tensors = {name: tensor.to(torch.get_default_device()) for name, tensor in tensors.items()}
-    data = nested.join(metadata["fit"], tensors)
+    data = encoding.join(metadata["fit"], tensors)
     sites, plates = data["structure"]["sites"], data["structure"]["plates"]
     data["structure"] = Structure(
         {name: SiteInfo(x[0], x[1], x[2], _decode(x[3])) for name, x in sites.items()},

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppl.compiler import CompileError
 from ppl.infer import SVI
-from ppl.infer.mcmc.target import is_out_of_bounds
+from ppl.infer.density.target import is_out_of_bounds
 from ppl.optim import Adam, PyroLRScheduler, PyroOptim, ReduceLROnPlateau
 from ppl.workflow.guide import WhitenedNormal
 from ppl.workflow.problem import Problem

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppl import optim
-from ppl.compiler.reach import Snapshot
+from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import DispatchMode
 
 SHAPES = [(), (3,), (2, 2), (0,)]

@@ -10,9 +10,9 @@ import torch
 
 import ppl
 import ppl.distributions as dist
-from ppl.infer.arviz_export import import_extra
 from ppl.infer.autoguide import AutoDelta, AutoNormal
-from ppl.workflow.psis import effective_share, pareto_khat
+from ppl.infer.posterior.arviz_export import import_extra
+from ppl.ops.psis import effective_share, pareto_khat
 
 fit = partial(ppl.fit, progress_bar=False)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ppl.compiler.graph import Value, require
-from ppl.compiler.primitives import reduce
+from ppl.compiler.ir.graph import Value, require
+from ppl.compiler.ir.primitives import reduce
 from ppl.compiler.rules.reductions import mean
 from ppl.compiler.rules.table import aten, axes_of, lowers, pointwise
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, constant, iota
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Value, constant, iota
 from ppl.compiler.rules.table import as_value, aten, lowers, result
 
 

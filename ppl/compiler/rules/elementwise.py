@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, constant, elementwise, require
-from ppl.compiler.primitives import add_sparse
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Value, constant, elementwise, require
+from ppl.compiler.ir.primitives import add_sparse
 from ppl.compiler.rules.table import as_value, aten, lowers, pointwise, promote, result
 
 Operand = Value | Number

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Node, Value, constant, iota, require
-from ppl.compiler.layout import Layout, Shape, broadcast
-from ppl.compiler.primitives import gather, scatter
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Node, Value, constant, iota, require
+from ppl.compiler.ir.layout import Layout, Shape, broadcast
+from ppl.compiler.ir.primitives import gather, scatter
 from ppl.compiler.rules.table import as_value, aten, lowers, result
 
 Indices = Sequence[Value | None]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, constant, require
-from ppl.compiler.native.engine import has_slow_blas
-from ppl.compiler.native.products import BLOCK_ROWS, panel_width
-from ppl.compiler.primitives import reduce, serial
+from ppl.compiler.cpu.products import BLOCK_ROWS, panel_width
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Value, constant, require
+from ppl.compiler.ir.primitives import reduce, serial
+from ppl.compiler.llvm.engine import has_slow_blas
 from ppl.compiler.rules.creation import above_diagonal, tril
 from ppl.compiler.rules.indexing import diagonal_copy, flip
 from ppl.compiler.rules.table import aten, lowers, result

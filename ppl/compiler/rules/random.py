@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, elementwise, iota, require
-from ppl.compiler.layout import Shape
-from ppl.compiler.primitives import reduce, scan, serial
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Value, elementwise, iota, require
+from ppl.compiler.ir.layout import Shape
+from ppl.compiler.ir.primitives import reduce, scan, serial
 from ppl.compiler.rules.table import CONTEXT, as_value, aten, lowers, pointwise, result
 from ppl.ops.sampling import SAMPLE_INDICES
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.graph import Value, iota
-from ppl.compiler.primitives import reduce, scan
+from ppl.compiler.ir.graph import Value, iota
+from ppl.compiler.ir.primitives import reduce, scan
 from ppl.compiler.rules.indexing import diagonal_copy
 from ppl.compiler.rules.table import aten, axes_of, lowers, pointwise, promote, result
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.graph import Value, constant, iota, require
-from ppl.compiler.layout import Layout, dense_strides
-from ppl.compiler.primitives import reduce, scan, scatter
+from ppl.compiler.ir.graph import Value, constant, iota, require
+from ppl.compiler.ir.layout import Layout, dense_strides
+from ppl.compiler.ir.primitives import reduce, scan, scatter
 from ppl.compiler.rules.creation import above_diagonal
 from ppl.compiler.rules.table import aten, lowers, promote, result
 

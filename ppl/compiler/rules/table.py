@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ppl.compiler.arithmetic import Number
-from ppl.compiler.graph import Value, constant
-from ppl.compiler.layout import Shape
-from ppl.compiler.tape import Ref
+from ppl.compiler.ir.arithmetic import Number
+from ppl.compiler.ir.graph import Value, constant
+from ppl.compiler.ir.layout import Shape
+from ppl.compiler.ir.tape import Ref
 from ppl.compiler.torch_internals import OpOverload, OpOverloadPacket
 
 aten = torch.ops.aten

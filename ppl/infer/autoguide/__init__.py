@@ -16,7 +16,7 @@ from ppl.infer.autoguide.guides import (
     AutoNormal,
     AutoNormalizingFlow,
 )
-from ppl.infer.autoguide.initialization import (
+from ppl.infer.density.initialization import (
     init_to_feasible,
     init_to_generated,
     init_to_mean,

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import ImproperUniform
-from ppl.infer.autoguide.dependence import HIDDEN
-from ppl.infer.autoguide.initialization import InitFn, InitMessenger, init_to_feasible
-from ppl.infer.autoguide.prototype import Latent, Survey
-from ppl.infer.autoguide.run import Draw, Follower, Run, Values, Visit
+from ppl.infer.autoguide.call import Draw, Follower, GuideCall, Values, Visit
+from ppl.infer.density.initialization import InitFn, InitMessenger, init_to_feasible
+from ppl.infer.density.prototype import Latent, Survey
 from ppl.nn.module import PyroModule
+from ppl.ops.dependence import HIDDEN
 from ppl.params import get_param_store
 from ppl.util import get_rng_state, set_rng_state
 
-_RUN: contextvars.ContextVar[Run | None] = contextvars.ContextVar("autoguide_run", default=None)
+_RUN: contextvars.ContextVar[GuideCall | None] = contextvars.ContextVar(
+    "autoguide_run", default=None
+)
 _SETUP_LOCK = threading.RLock()
 
 
@@ -57,7 +59,7 @@ class AutoGuide(PyroModule):
         if run is not None:
             return self._open_plates(run)
         with poutine.block():
-            return self._open_plates(Run(self._root, whole=False))
+            return self._open_plates(GuideCall(self._root, whole=False))
 
     @property
     def prototype_trace(self) -> poutine.Trace | None:
@@ -65,7 +67,7 @@ class AutoGuide(PyroModule):
         if not (self._surveyed or self._ready):
             return None
         with poutine.block(), poutine.trace() as tracer:
-            run = Run(self, whole=True)
+            run = GuideCall(self, whole=True)
             for latent in self._sites():
                 run.visit(_declare_start, latent, None, None)
         return poutine.util.prune_subsample_sites(tracer.trace)
@@ -171,17 +173,19 @@ class AutoGuide(PyroModule):
     def _root(self) -> "AutoGuide":
         return self._owner[0]._root if self._owner else self
 
-    def _current_run(self) -> Run | None:
+    def _current_run(self) -> GuideCall | None:
         run = _RUN.get()
         return run if run is not None and run.root is self._root else None
 
     @contextmanager
-    def _running(self, args: tuple, kwargs: dict[str, Any], whole: bool = False) -> Iterator[Run]:
+    def _running(
+        self, args: tuple, kwargs: dict[str, Any], whole: bool = False
+    ) -> Iterator[GuideCall]:
         run = self._current_run()
         if run is not None and (run.whole or not whole):
             yield run
             return
-        run = Run(self._root, whole)
+        run = GuideCall(self._root, whole)
         if not whole and self._root.create_plates is not None:
             run.plates.update(self._given_plates(args, kwargs))
         token = _RUN.set(run)
@@ -201,7 +205,7 @@ class AutoGuide(PyroModule):
     def _sites(self) -> Sequence[Latent]:
         return self._latents
 
-    def _open_plates(self, run: Run) -> dict[str, primitives.plate]:
+    def _open_plates(self, run: GuideCall) -> dict[str, primitives.plate]:
         for latent in self._sites():
             for plate in latent.plates:
                 run.open(plate)
@@ -246,7 +250,7 @@ class AutoGuide(PyroModule):
         return any(latent.moving for latent in self._latents)
 
     @contextmanager
-    def _summarising(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[Run]:
+    def _summarising(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[GuideCall]:
         """A call that covers whole plates, unseen by handlers and by autograd."""
         with poutine.block(), self._running(args, kwargs, whole=True) as run:
             self._prepare(args, kwargs)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ppl import poutine, primitives
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, constraints
 from ppl.infer.autoguide.base import AutoGuide
+from ppl.infer.autoguide.call import Values, Visit
 from ppl.infer.autoguide.mean_field import attach, fetch
-from ppl.infer.autoguide.prototype import Latent, Survey
-from ppl.infer.autoguide.run import Values, Visit
+from ppl.infer.density.prototype import Latent, Survey
 from ppl.nn.module import PyroParam
 from ppl.poutine.runtime import Message
 

@@ -9,8 +9,8 @@ from torch import nn
 from ppl.distributions import TorchDistribution
 from ppl.distributions.flows import FlowDistribution, import_zuko
 from ppl.distributions.transforms import AffineTransform, Transform
-from ppl.infer.autoguide.initialization import InitFn, init_to_feasible
 from ppl.infer.autoguide.joint import AutoContinuous
+from ppl.infer.density.initialization import InitFn, init_to_feasible
 
 
 class AutoNormalizingFlow(AutoContinuous):

@@ -19,10 +19,10 @@ from ppl.distributions import (
 from ppl.distributions.transforms import AffineTransform, LowerCholeskyAffine, Transform
 from ppl.distributions.util import eye_like
 from ppl.infer.autoguide.base import AutoGuide
-from ppl.infer.autoguide.initialization import InitFn, init_to_median
+from ppl.infer.autoguide.call import Values, Visit
 from ppl.infer.autoguide.mean_field import check_init_scale
 from ppl.infer.autoguide.quantiles import site_quantiles
-from ppl.infer.autoguide.run import Values, Visit
+from ppl.infer.density.initialization import InitFn, init_to_median
 from ppl.infer.trace_elbo import Trace_ELBO
 from ppl.infer.traceenum_elbo import TraceEnum_ELBO
 from ppl.nn.module import PyroParam

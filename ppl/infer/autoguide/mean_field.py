@@ -11,10 +11,10 @@ from torch import Tensor
 from ppl import poutine, primitives
 from ppl.distributions import Normal, constraints
 from ppl.infer.autoguide.base import AutoGuide
-from ppl.infer.autoguide.initialization import InitFn, init_to_feasible, init_to_median
+from ppl.infer.autoguide.call import Values, Visit
 from ppl.infer.autoguide.quantiles import site_quantiles
-from ppl.infer.autoguide.run import Values, Visit
-from ppl.infer.autoguide.supports import core_of
+from ppl.infer.density.initialization import InitFn, init_to_feasible, init_to_median
+from ppl.infer.density.supports import core_of
 from ppl.nn.module import PyroModule, PyroParam
 from ppl.params import get_param_store
 

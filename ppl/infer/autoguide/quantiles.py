@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppl.infer.autoguide.base import AutoGuide
-from ppl.infer.autoguide.run import Values
+from ppl.infer.autoguide.call import Values
 
 NUM_DRAWS = 2000
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl.infer.mcmc.metric import Metric
+from ppl.infer.mcmc.native.metric import Metric
 
 _FIRST_WINDOW = 5
 _GROWTH = 1.4

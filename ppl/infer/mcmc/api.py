@@ -10,15 +10,16 @@ from torch import Tensor
 
 from ppl import poutine
 from ppl.compiler import Report
-from ppl.infer import arviz_export, ranks
+from ppl.infer import ranks
+from ppl.infer.density.log_density import Params
+from ppl.infer.density.problem import Transforms, constrain
 from ppl.infer.mcmc import checks, util
 from ppl.infer.mcmc.checks import ConvergenceWarning
-from ppl.infer.mcmc.density import Params
 from ppl.infer.mcmc.hmc import HMC, check_count
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.problem import Transforms, constrain
+from ppl.infer.mcmc.native.state import Stat
 from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, Plan
-from ppl.infer.mcmc.state import Stat
+from ppl.infer.posterior import arviz_export
 from ppl.util import user_stacklevel
 
 __all__ = ["MCMC"]

@@ -9,12 +9,12 @@ from time import perf_counter
 import numpy as np
 import torch
 
+from ppl.infer.density.target import Evaluator, padded_size
 from ppl.infer.mcmc.adaptation import estimate_metric, metric_windows, starting_metric
-from ppl.infer.mcmc.metric import Metric
-from ppl.infer.mcmc.state import LANES, Part, Stat, State
-from ppl.infer.mcmc.step_size import cautious_share, restart_averaging
-from ppl.infer.mcmc.target import Evaluator, padded_size
-from ppl.infer.mcmc.trajectory import SPAN_VECTORS, native_sampler
+from ppl.infer.mcmc.native.metric import Metric
+from ppl.infer.mcmc.native.state import LANES, Part, Stat, State
+from ppl.infer.mcmc.native.step_size import cautious_share, restart_averaging
+from ppl.infer.mcmc.native.trajectory import SPAN_VECTORS, native_sampler
 
 _MAX_SEARCH_STEPS = 60
 _RIVAL_STARTS, _START_RADIUS, _HOPELESS_GAP = 20, 2.0, 100.0

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
-from ppl.infer.mcmc.chain import Chain, Tuning, draw_key
-from ppl.infer.mcmc.density import ModelDensity, Params
-from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.problem import (
+from ppl.infer.density.initialization import InitFn, init_to_uniform
+from ppl.infer.density.log_density import ModelDensity, Params
+from ppl.infer.density.problem import (
     Problem,
     Transforms,
     model_problem,
     potential_problem,
     without_placeholders,
 )
-from ppl.infer.mcmc.space import FlatSpace
-from ppl.infer.mcmc.state import Stat
-from ppl.infer.mcmc.target import Evaluator, live_evaluator
-from ppl.infer.program import Model
+from ppl.infer.density.space import FlatSpace
+from ppl.infer.density.target import Evaluator, live_evaluator
+from ppl.infer.mcmc.chain import Chain, Tuning, draw_key
+from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
+from ppl.infer.mcmc.native.state import Stat
+from ppl.infer.tracing.runner import Model
 
 __all__ = ["HMC"]
 

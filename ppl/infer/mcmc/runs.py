@@ -16,14 +16,14 @@ from torch import Tensor
 
 from ppl.compiler import Report
 from ppl.infer import ranks
+from ppl.infer.density.log_density import Params
+from ppl.infer.density.problem import Transforms
+from ppl.infer.density.start import split_by_chain
+from ppl.infer.density.target import Evaluator, Target
 from ppl.infer.mcmc.chain import Chain, draw_key
-from ppl.infer.mcmc.density import Params
 from ppl.infer.mcmc.hmc import HMC, chain_diagnostics
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.problem import Transforms
-from ppl.infer.mcmc.start import split_by_chain
-from ppl.infer.mcmc.state import Stat
-from ppl.infer.mcmc.target import Evaluator, Target
+from ppl.infer.mcmc.native.state import Stat
 from ppl.util import user_stacklevel
 
 Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.infer.autoguide.initialization import init_to_uniform
-from ppl.infer.mcmc.density import ModelDensity
+from ppl.infer.density.initialization import init_to_uniform
+from ppl.infer.density.log_density import ModelDensity
+from ppl.infer.density.problem import model_problem
+from ppl.infer.density.target import is_out_of_bounds
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.problem import model_problem
-from ppl.infer.mcmc.target import is_out_of_bounds
-from ppl.infer.program import Model
+from ppl.infer.tracing.runner import Model
 
 __all__ = ["RandomWalkKernel"]
 

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from ppl.distributions.transforms import Transform
-from ppl.infer.autoguide.initialization import InitFn, init_to_uniform
+from ppl.infer.density.initialization import InitFn, init_to_uniform
+from ppl.infer.density.log_density import ModelDensity, Params
+from ppl.infer.density.problem import (
+    ModelPotential,
+    Transforms,
+    model_problem,
+    without_placeholders,
+)
 from ppl.infer.mcmc.checks import entry_name
-from ppl.infer.mcmc.density import ModelDensity, Params
 from ppl.infer.mcmc.hmc import check_count
-from ppl.infer.mcmc.problem import ModelPotential, Transforms, model_problem, without_placeholders
-from ppl.infer.program import Model
+from ppl.infer.tracing.runner import Model
 from ppl.ops import stats
 from ppl.poutine.trace_struct import Trace
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import Delta
+from ppl.infer.autoguide.call import Visit
 from ppl.infer.autoguide.joint import AutoContinuous
-from ppl.infer.autoguide.run import Visit
-from ppl.infer.autoguide.supports import bijection
+from ppl.infer.density.supports import bijection
 from ppl.infer.reparam.reparam import Reparam, ReparamMessage, ReparamResult, unchanged
 from ppl.poutine.mask_messenger import MaskMessenger
 from ppl.poutine.messenger import Messenger, block_messengers

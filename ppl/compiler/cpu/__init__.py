@@ -1,0 +1,1 @@
+"""The back end for processors: turns a graph into native loops, and runs them."""

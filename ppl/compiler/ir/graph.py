@@ -1,0 +1,302 @@
+"""The graph of primitives that every operator is lowered to.
+
+A ``Node`` computes a dense array with no axis of size 1. A ``Value`` is a strided view of a
+node, as a tensor is of its storage, so views cost nothing and need no rules. Equal nodes are
+shared as they are built, and work that is constant along an axis is done once.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppl.compiler.ir.arithmetic import COMPARISONS, Arithmetic, Number
+from ppl.compiler.ir.layout import Layout, Shape, broadcast, compose, dense_strides, loop_order
+
+# What a node depends on, as bits. A node with neither is computed once a run.
+STATE, RANDOM = 1, 2
+
+# These occupy no memory: a constant is an immediate, and each element of "iota" is its address.
+VIRTUAL = frozenset({"const", "iota"})
+
+
+class Node:
+    """One primitive. ``domain`` is the loop nest that computes it, ``shape`` what it yields."""
+
+    __slots__ = ("args", "attr", "domain", "dtype", "op", "shape", "varies")
+
+    def __init__(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        shape: Shape,
+        args: Sequence["Value"] = (),
+        attr: Any = None,
+        domain: Shape | None = None,
+        varies: int = 0,
+    ) -> None:
+        self.op, self.dtype, self.shape, self.args, self.attr = op, dtype, shape, tuple(args), attr
+        self.domain = shape if domain is None else domain
+        for arg in args:
+            varies |= arg.node.varies
+        self.varies: int = varies
+
+    def view(self, shape: Shape | None = None) -> "Value":
+        """The whole node, in its own shape or another of the same size."""
+        shape = self.shape if shape is None else shape
+        return Value(self, shape, dense_strides(shape))
+
+
+class Graph:
+    """The nodes built so far, and those that must run though nothing reads them."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[Hashable, Node] = {}
+        self.checks: list[Node] = []
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Makes this the graph that new nodes join."""
+        token = _GRAPH.set(self)
+        try:
+            yield
+        finally:
+            _GRAPH.reset(token)
+
+
+_GRAPH: ContextVar[Graph] = ContextVar("graph")
+
+
+def shared(
+    op: str,
+    dtype: torch.dtype,
+    shape: Shape,
+    args: Sequence["Value"] = (),
+    attr: Hashable = None,
+    domain: Shape | None = None,
+) -> Node:
+    """The graph's one node with these fields."""
+    nodes = _GRAPH.get().nodes
+    # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+    label = repr(attr) if op == "const" else attr
+    key = (op, dtype, shape, label, domain, *[(a.node, a.strides, a.offset) for a in args])
+    node = nodes.get(key)
+    if node is None:
+        node = nodes[key] = Node(op, dtype, shape, args, attr, domain)
+    return node
+
+
+class Value(Arithmetic):
+    """A strided view of a node."""
+
+    __slots__ = ("node", "offset", "shape", "strides")
+
+    def __init__(self, node: Node, shape: Shape, strides: Shape, offset: int = 0) -> None:
+        self.node, self.shape, self.strides, self.offset = node, shape, strides, offset
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def constant(self) -> Number | None:
+        """The number that fills this value, if that is known now."""
+        return self.node.attr if self.node.op == "const" else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is its node exactly: same shape, same order."""
+        return (
+            self.shape == self.node.shape
+            and not self.offset
+            and self.strides == dense_strides(self.shape)
+        )
+
+    def apply(self, op: str, *operands: "Value | Number") -> "Value":
+        return elementwise(op, *operands)
+
+    def cast(self, dtype: torch.dtype) -> "Value":
+        return self if dtype == self.dtype else elementwise("cast", self, dtype=dtype)
+
+    def pick(self, axes: Sequence[int]) -> "Value":
+        """Keeps ``axes`` in that order, at index 0 of the others."""
+        shape, strides = self.shape, self.strides
+        return Value(
+            self.node,
+            tuple([shape[axis] for axis in axes]),
+            tuple([strides[axis] for axis in axes]),
+            self.offset,
+        )
+
+    def squeeze(self) -> "Value":
+        return self.pick([axis for axis, size in enumerate(self.shape) if size != 1])
+
+    def unsqueeze(self, axis: int) -> "Value":
+        axis %= self.ndim + 1
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+        strides = (*self.strides[:axis], 0, *self.strides[axis:])
+        return Value(self.node, shape, strides, self.offset)
+
+    def expand(self, shape: Sequence[int]) -> "Value":
+        if shape == self.shape:
+            return self
+        kept = [s if n != 1 else 0 for n, s in zip(self.shape, self.strides, strict=True)]
+        return Value(self.node, tuple(shape), (*[0] * (len(shape) - self.ndim), *kept), self.offset)
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> "Value":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        offset = self.offset + start * self.strides[axis]
+        return Value(self.node, tuple(shape), tuple(strides), offset)
+
+    def restride(self, layout: Layout) -> "Value":
+        """Views the row-major flattening of this value, after a copy if strides cannot say it."""
+        if 0 in layout.shape:
+            return constant(0, self.dtype).expand(layout.shape)
+        composed = compose(layout, Layout(self.shape, self.strides, self.offset))
+        return Value(self.node, *composed) if composed else Value(self.dense().node, *layout)
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        return self.restride(Layout(tuple(shape), dense_strides(shape), 0))
+
+    def dense(self) -> "Value":
+        """The same elements, filling a node of their own in row-major order."""
+        source = self.squeeze()
+        if source.is_whole and source.node.op not in VIRTUAL:
+            return source.node.view(self.shape)
+        return shared("copy", self.dtype, source.shape, [source]).view(self.shape)
+
+
+def constant(number: Number, dtype: torch.dtype) -> Value:
+    """A scalar, rounded or wrapped to ``dtype``."""
+    if dtype == torch.bool:
+        number = bool(number)
+    elif dtype == torch.float32:
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number))
+    elif dtype.is_floating_point:
+        number = float(number)
+    elif not dtype.is_complex:
+        limits = torch.iinfo(dtype)
+        number = (int(number) - limits.min) % 2**limits.bits + limits.min
+    return Value(shared("const", dtype, (), attr=number), (), ())
+
+
+def iota(shape: Shape, axis: int | None = None, start: int = 0) -> Value:
+    """Each element's index along ``axis``, or its row-major position, plus ``start``."""
+    strides = dense_strides(shape)
+    if axis is not None:
+        strides = tuple(int(other == axis % len(shape)) for other in range(len(shape)))
+    return Value(shared("iota", torch.int64, ()), shape, strides, start)
+
+
+def require(condition: Value) -> None:
+    """Rejects any step on which an element of ``condition`` is false."""
+    node = condition.node
+    if node.op == "reduce" and node.attr[0] == "and" and condition.size == 1 and not node.shape:
+        require(node.args[0])
+    elif condition.constant is not True and condition.size:
+        keep(over_domain("guard", torch.bool, [condition]).node)
+
+
+def keep(node: Node) -> None:
+    """Runs ``node`` on every step for the errors it may find."""
+    _GRAPH.get().checks.append(node)
+
+
+def over_domain(op: str, dtype: torch.dtype, args: list[Value], attr: Hashable = None) -> Value:
+    """A node with one element for each distinct element of ``args``, which broadcast."""
+    shape = args[0].shape
+    if any(arg.shape != shape for arg in args):
+        shape = broadcast([arg.shape for arg in args])
+        args = [arg.expand(shape) for arg in args]
+    if not shape:
+        return Value(shared(op, dtype, (), args, attr), (), ())
+    if 0 in shape:
+        return constant(0, dtype).expand(shape)
+    axes = [a for a, size in enumerate(shape) if size != 1 and any(v.strides[a] for v in args)]
+    # Following a computed operand keeps the two in one loop.
+    ranked = sorted(args, key=lambda arg: not arg.node.args) if len(axes) > 1 else args
+    axes = loop_order(shape, axes, [arg.strides for arg in ranked])
+    args = [arg.pick(axes) for arg in args]
+    return spread(shared(op, dtype, args[0].shape, args, attr), shape, axes)
+
+
+def spread(node: Node, shape: Shape, axes: Sequence[int]) -> Value:
+    """Views ``node`` in ``shape``: its axes land on ``axes``, and it repeats along the others."""
+    strides = [0] * len(shape)
+    for axis, stride in zip(axes, dense_strides(node.shape), strict=True):
+        strides[axis] = stride
+    return Value(node, shape, tuple(strides))
+
+
+def elementwise(
+    op: str, *operands: Value | Number, dtype: torch.dtype | None = None, attr: Hashable = None
+) -> Value:
+    """Applies a primitive. Its operands, but for the condition of ``where``, share a dtype."""
+    typed = operands[1:] if op == "where" else operands
+    common = next(operand.dtype for operand in typed if isinstance(operand, Value))
+    args = [arg if isinstance(arg, Value) else constant(arg, common) for arg in operands]
+    if dtype is None:
+        assert all(arg.dtype == common for arg in args[op == "where" :]), f"mixed dtypes in {op}"
+        dtype = torch.bool if op in COMPARISONS else common
+    simpler = _simplify(op, args, dtype)
+    if simpler is None:
+        return over_domain(op, dtype, args, attr)
+    return simpler.expand(broadcast([arg.shape for arg in args]))
+
+
+# Rounding a double result of one of these to float32 gives the float32 result exactly.
+_FOLDS: dict[str, Callable[..., Number]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+}
+
+
+def _simplify(op: str, args: list[Value], dtype: torch.dtype) -> Value | None:
+    """An existing value that equals the result exactly, at NaN, infinity and -0.0 too."""
+    numbers = [arg.constant for arg in args]
+    first, last = numbers[0], numbers[-1]
+    if None not in numbers and op in _FOLDS:
+        return constant(_FOLDS[op](*numbers), dtype)
+    if first is not None and op == "cast" and (dtype.is_floating_point or math.isfinite(first)):
+        return constant(first, dtype)
+    if first is not None and op == "not" and dtype == torch.bool:
+        return constant(not first, dtype)
+    if first is not None and op == "where":
+        return args[1] if first else args[2]
+    if first and last and op == "div" and dtype.is_floating_point:
+        return constant(first / last, dtype)
+    if (op in ("mul", "div") and last == 1) or (op == "and" and last is True):
+        return args[0]
+    if (op == "mul" and first == 1) or (op == "and" and first is True):
+        return args[1]
+    if op in ("add", "sub") and not dtype.is_floating_point and last == 0:
+        return args[0]
+    if op in COMPARISONS - {"lt", "le"} and not args[0].dtype.is_floating_point:
+        a, b = args
+        if (a.node, a.shape, a.strides, a.offset) == (b.node, b.shape, b.strides, b.offset):
+            return constant(op == "eq", dtype)
+    return None

@@ -1,1 +1,0 @@
-"""Writes kernels as LLVM IR and turns that into machine code."""

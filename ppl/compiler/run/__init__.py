@@ -1,0 +1,1 @@
+"""Decides when to compile a function, keeps its programs, and calls them."""

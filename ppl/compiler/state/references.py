@@ -1,0 +1,139 @@
+"""Compares what Python objects refer to with what they referred to before.
+
+This comes before every compiled call, and in Python it would cost more than most calls do. It
+uses only CPython's stable C interface, and runs with the GIL held.
+"""
+
+import ctypes
+import gc
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import torch
+
+from ppl.compiler.llvm.builder import I64, Function, Module, Reg
+from ppl.compiler.llvm.engine import MachineCode
+from ppl.compiler.llvm.words import records, words
+
+_HAS_GC, _TRAVERSE_SLOT = 1 << 14, 71  # Py_TPFLAGS_HAVE_GC and Py_tp_traverse.
+
+
+class _State(IntEnum):
+    """The words of a comparison. Each range of records ends where the next starts."""
+
+    NEXT = 0  # The expected word that is to come.
+    DIFFERS = 1
+    POSITION = 2  # For PyDict_Next.
+    KEY = 3
+    FIRST = 4  # The expected words.
+    LAST = 5
+    HOLDERS = 6  # (traverse, object)
+    KEYED = 7  # (dict,)
+    LOOKUPS = 8  # (function, dict, key)
+    END = 9
+
+
+def _api(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def _expect(word: Reg, state: Reg) -> None:
+    function = word.function
+    at, last = function.load(state, _State.NEXT), function.load(state, _State.LAST)
+    differs = function.load(state, _State.DIFFERS) | function.load(at).ne(word).cast(I64)
+    function.store(differs, state, _State.DIFFERS)
+    function.store((at + 8).min(last), state, _State.NEXT)
+
+
+@cache
+def _comparer() -> tuple[Callable[..., int], MachineCode]:
+    module = Module()
+    visitor = Function(module, [(I64, 1)] * 2)
+    _expect(*visitor.parameters)
+    visit = module.define(visitor, visitor.constant(0, torch.int32))
+
+    function = Function(module, [(I64, 1)] * 2)
+    (state, others), zero = function.parameters, function.constant(0)
+    holders, keyed, lookups, end = (
+        function.load(state, w) for w in range(_State.HOLDERS, len(_State))
+    )
+    function.store(function.load(state, _State.FIRST), state, _State.NEXT)
+    function.store(zero, state, _State.DIFFERS)
+    with records(holders, keyed, 2) as (traverse, holder):
+        arguments = [holder.eq(0).where(others, holder), function.address_of(visit), state]
+        function.call_address(traverse, arguments, torch.int32)
+        _expect(zero, state)
+    with records(keyed, lookups, 1) as (table,):
+        function.store(zero, state, _State.POSITION)
+        with function.repeat() as again:
+            arguments = [table, state + 8 * _State.POSITION, state + 8 * _State.KEY, zero]
+            found = function.call_address(
+                function.constant(_api("PyDict_Next")), arguments, torch.int32
+            )
+            again.value = found.ne(0)
+            _expect(again.value.where(function.load(state, _State.KEY), 0), state)
+    with records(lookups, end, 3) as (look_up, table, key):
+        _expect(function.call_address(look_up, [table, key]), state)
+    name = module.define(function, function.load(state, _State.DIFFERS))
+    code = MachineCode(str(module))
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object)(
+        code.address(name)
+    ), code
+
+
+@cache
+def _slot_reader() -> Callable[[type, int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(_api("PyType_GetSlot"))
+
+
+class References:
+    """The referents of ``holders``, keys of ``keyed``, lengths of ``sized``, and ``entries``.
+
+    ``others`` are more objects, which each comparison is given anew.
+    """
+
+    def __init__(
+        self,
+        holders: Iterable[object],
+        keyed: Iterable[dict[Any, Any]],
+        sized: Iterable[dict[str, Any]],
+        entries: Iterable[tuple[dict[str, Any], str]],
+        others: tuple[object, ...],
+    ) -> None:
+        # Keeping every object keeps its address from being used again.
+        self._kept: list[object] = []
+        expected: list[int] = []
+        sections: list[list[int]] = [[], [], []]
+
+        def address(item: object) -> int:
+            self._kept.append(item)
+            return id(item)
+
+        for holder in (*holders, others):
+            if type(holder).__flags__ & _HAS_GC:
+                traverse = _slot_reader()(type(holder), _TRAVERSE_SLOT)
+                sections[0] += traverse, 0 if holder is others else address(holder)
+                expected += *map(address, gc.get_referents(holder)), 0
+        for table in keyed:
+            sections[1].append(address(table))
+            expected += *map(address, dict.keys(table)), 0
+        size, get = _api("PyDict_Size"), _api("PyDict_GetItem")
+        for table in sized:
+            sections[2] += size, address(table), 0
+            expected.append(len(table))
+        for table, key in entries:
+            sections[2] += get, address(table), address(key)
+            expected.append(address(table[key]) if key in table else 0)
+        self._expected = words([*expected, -1])
+        self._records = words([word for section in sections for word in section])
+        first, bounds = ctypes.addressof(self._expected), [ctypes.addressof(self._records)]
+        for section in sections:
+            bounds.append(bounds[-1] + 8 * len(section))
+        self._state = words([0] * _State.FIRST + [first, first + 8 * len(expected), *bounds])
+        self._address, self._compare = ctypes.addressof(self._state), _comparer()[0]
+
+    def differ(self, others: tuple[object, ...]) -> int:
+        """Nonzero if anything has changed."""
+        return self._compare(self._address, others)

@@ -1,0 +1,1 @@
+"""Sums discrete sites out exactly."""

@@ -1,0 +1,1 @@
+"""The terms of which objectives build a loss and its gradient."""

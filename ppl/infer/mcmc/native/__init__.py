@@ -1,0 +1,1 @@
+"""The Hamiltonian sampler, written once as native code for every model."""

@@ -1,0 +1,1 @@
+"""What follows from posterior draws: predictions, summaries and exports."""

@@ -1,0 +1,199 @@
+"""What a model's sites are: their kinds, their shapes, and the plates behind their dims."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl import poutine
+from ppl.compiler import jit
+from ppl.infer.discrete import infer_discrete
+from ppl.infer.enum import config_enumerate
+from ppl.infer.tracing.draws import Values, map_draws
+from ppl.poutine.labels import Labels
+from ppl.poutine.messenger import Messenger
+from ppl.poutine.runtime import Message
+from ppl.poutine.trace_struct import Trace
+from ppl.poutine.uncondition_messenger import UnconditionMessenger
+from ppl.poutine.util import site_is_factor, site_is_subsample
+
+Model = Callable[..., Any]
+
+_ELEMENTS_AT_ONCE = 10_000_000
+_DRAWS_WORTH_COMPILING = 200
+
+
+class SiteInfo(NamedTuple):
+    kind: str  # "latent", "discrete", "deterministic", "observed" or "factor".
+    shape: tuple[int, ...]
+    plates: tuple[str | None, ...]  # One for each dim.
+    steps: Labels  # The labels of the enclosing sequential plates, where they have any.
+
+
+class PlateInfo(NamedTuple):
+    size: int
+    labels: Labels | None
+    holds_data: bool
+
+
+class Structure(NamedTuple):
+    """The sites and plates of one run of a model."""
+
+    sites: dict[str, SiteInfo]
+    plates: dict[str, PlateInfo]
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Structure":
+        indices = {name: site for name, site in trace.nodes.items() if site_is_subsample(site)}
+        sites, with_data = {}, set()
+        sizes = {name: len(index["value"]) for name, index in indices.items()}
+        for name, site in value_sites(trace).items():
+            plates = _plate_of_each_dim(site)
+            sites[name] = SiteInfo(
+                kind_of(site), tuple(site["value"].shape), plates, step_labels(site, indices)
+            )
+            sizes |= {p: n for p, n in zip(plates, sites[name].shape, strict=True) if p}
+            if kind_of(site) in ("observed", "factor"):
+                with_data |= {frame.name for frame in site["cond_indep_stack"]}
+        return cls(
+            sites,
+            {p: PlateInfo(n, row_labels(indices.get(p)), p in with_data) for p, n in sizes.items()},
+        )
+
+    def names(self, *kinds: str) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def size(self, *kinds: str) -> int:
+        """The number of entries in the sites of these kinds; by default, in all."""
+        names = self.names(*kinds) if kinds else self.sites
+        return sum(math.prod(self.sites[name].shape) for name in names)
+
+    def labels(self, plate: str | None) -> Labels | None:
+        return None if plate is None else self.plates[plate].labels
+
+
+def value_sites(trace: Trace) -> dict[str, Message]:
+    """The sample sites that hold tensors, but for the indices of plates."""
+    return {
+        name: site
+        for name, site in trace.nodes.items()
+        if site["type"] == "sample"
+        and not site_is_subsample(site)
+        and isinstance(site["value"], Tensor)
+    }
+
+
+def kind_of(site: Message) -> str:
+    infer = site["infer"]
+    if infer.get("_deterministic") or (site["is_observed"] and infer.get("_reparameterized")):
+        return "deterministic"
+    if site_is_factor(site):
+        return "factor"
+    if site["is_observed"] or infer.get("was_observed"):
+        return "observed"
+    try:
+        return "discrete" if site["fn"].support.is_discrete else "latent"
+    except (AttributeError, NotImplementedError):
+        return "latent"
+
+
+def row_labels(index: Message | None) -> Labels | None:
+    """The labels of the rows that a plate's site has chosen."""
+    if index is None or (labels := index["fn"].labels) is None:
+        return None
+    if index["value"] is index["fn"].whole_range:
+        return labels
+    return tuple(labels[row] for row in index["value"].tolist())
+
+
+def step_labels(site: Message, indices: Mapping[str, Message]) -> Labels:
+    loops = [frame for frame in site["cond_indep_stack"] if not frame.vectorized]
+    found = [(row_labels(indices.get(frame.name)), frame.counter) for frame in loops]
+    return tuple(labels[counter - 1] for labels, counter in found if labels)
+
+
+def _plate_of_each_dim(site: Message) -> tuple[str | None, ...]:
+    shape = site["value"].shape
+    frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
+    event_dims = [len(getattr(site["fn"], "event_shape", ()))]
+    if kind_of(site) == "deterministic":  # Its event includes the plates, unless it says not.
+        event_dims += range(len(shape))
+    for event_dim in event_dims:
+        axes = {len(shape) - event_dim + frame.dim: frame for frame in frames}
+        if all(axis >= 0 and frame.size in (-1, shape[axis]) for axis, frame in axes.items()):
+            return tuple(axes[axis].name if axis in axes else None for axis in range(len(shape)))
+    return (None,) * len(shape)
+
+
+class WholePlates(Messenger):
+    """Makes the plates that would draw a minibatch cover all their rows."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) and not msg["fn"].explicit:
+            msg["fn"].subsample_size = None
+
+
+class Redraw(UnconditionMessenger):
+    """Draws observed sites afresh, at the shape of their data."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        fn, data = msg["fn"], msg["value"]
+        if site_is_subsample(msg) or kind_of(msg) != "observed":
+            return
+        super()._pyro_sample(msg)
+        if isinstance(fn, torch.distributions.Distribution) and isinstance(data, Tensor):
+            batch_shape = data.shape[: data.dim() - len(fn.event_shape)]
+            if batch_shape.numel() > fn.batch_shape.numel():
+                msg["fn"] = fn.expand(batch_shape)
+
+
+class _Given(Messenger):
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is None and msg["name"] in self._values:
+            msg["value"] = self._values[msg["name"]]
+
+
+def trace_at(model: Model, values: Values, args: tuple, kwargs: dict[str, Any]) -> Trace:
+    """Runs ``model`` with its unobserved sites at ``values``, where that has them."""
+    return poutine.trace(_Given(values)(model)).get_trace(*args, **kwargs)
+
+
+def with_discrete_posterior(model: Model, values: Values, nesting: int | None = None) -> Model:
+    """``model`` at ``values``, with the discrete sites that it lacks drawn from their posterior."""
+
+    def unmark(site: Message) -> dict[str, Any]:
+        return {"enumerate": None} if site["name"] in values else {}
+
+    marked = poutine.infer_config(config_enumerate(model), unmark)
+    first_dim = None if nesting is None else -1 - nesting
+    return infer_discrete(_Given(values)(marked), first_dim, strict_enumeration_warning=False)
+
+
+def for_each_draw(
+    run: Callable[[Values], Values], draws: Mapping[str, Tensor], count: int, elements: int
+) -> Values:
+    """Stacks what ``run`` gives for each draw, in the quickest way that works.
+
+    ``elements`` is the size of one run, which limits how many draws are in memory at once.
+    """
+    compiled, plain_runs = jit(run), 0
+
+    def adaptive(draw: Values) -> Values:
+        nonlocal plain_runs
+        plain_runs += 1
+        # Each chunk makes two calls if it can be vectorised, and one for each draw if not.
+        is_looping = plain_runs > 2 and count >= _DRAWS_WORTH_COMPILING
+        return compiled(draw) if is_looping else run(draw)
+
+    chunks, step = [], max(_ELEMENTS_AT_ONCE // max(elements, 1), 1)
+    with torch.no_grad():
+        for start in range(0, count, step):
+            plain_runs = 0
+            part = {name: values[start : start + step] for name, values in draws.items()}
+            chunks.append(map_draws(adaptive, part, min(step, count - start), parallel=True))
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}

@@ -1,0 +1,171 @@
+"""An SVI step as native code."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppl.common.interrupts import DeferInterrupt
+from ppl.compiler import CompileError
+from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
+from ppl.compiler.state.snapshot import Snapshot
+from ppl.infer.svi.step_diagnosis import is_finite
+from ppl.infer.svi.stepper import Evaluation, Stepper
+
+
+class _Done(NamedTuple):
+    """The loss of a step that the eager path has taken and counted."""
+
+    loss: Tensor
+
+
+class NotFinite(Exception):
+    """Leaves a recorded step before its update."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__("the loss or a gradient is not finite")
+        self.evaluation = evaluation
+
+
+def require_finite(evaluation: Evaluation) -> None:
+    """Raises :class:`NotFinite`, by tests that become guards of a compiled step."""
+    tensors = evaluation.loss.detach(), *evaluation.grads
+    if not all(is_finite(t) if t.is_sparse else (t.abs() < math.inf).all() for t in tensors):
+        raise NotFinite(evaluation)
+
+
+def foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | None:
+    """Why a step that has tensors off the CPU must not even be tried: no trial could be undone."""
+    values = [site["value"] for site in evaluation.capture.sites]
+    for item in (*evaluation.capture.names, *args, *kwargs.values(), *values, evaluation.loss):
+        if isinstance(item, Tensor) and not item.is_cpu:
+            return f"it has tensors on {item.device}, and native code runs only on the CPU"
+    return None
+
+
+def program_state(svi: Stepper) -> list[object]:
+    """Whatever the loss and its gradient read, besides their arguments and ambient state."""
+    return [svi.model, svi.guide, svi._differentiable_loss, svi.loss_and_grads]
+
+
+class CompiledStep(CompiledFunction):
+    """The loss and its gradient, and the update too if the optimizer is one of ppl's own."""
+
+    hoists = reuses_result = True
+
+    def __init__(self, svi: Stepper) -> None:
+        super().__init__()
+        # A proxy, so that dropping the SVI object frees its programs without waiting for the GC.
+        self._svi: Stepper = weakref.proxy(svi)
+        # Ctrl-C during native code is raised once the step is committed but not yet counted.
+        # Holding it back would slow every step, so the recorded step keeps a count of its own.
+        self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
+        self._obstacle: str | None = None
+
+    def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
+        """Takes one step, compiled if it can be. The next one may overwrite the returned loss."""
+        svi = self._svi
+        try:
+            result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
+            if isinstance(result, Tensor):
+                self._count(1)
+                return result
+        except NotFinite as stop:
+            if self.report.compilations == 0:
+                self.refuse(str(stop))
+            return svi._complete(stop.evaluation, args, kwargs)
+        except KeyboardInterrupt:
+            self._count(int(self._updates) - self._counted)
+            raise
+        if isinstance(result, _Done):
+            return result.loss
+        loss, params, grads = result
+        with DeferInterrupt():
+            svi._update(params, grads, partial(svi._again, args, kwargs))
+            svi._count(1)
+        return loss
+
+    def steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """Takes up to ``limit`` steps without returning to Python, and returns their losses.
+
+        Fewer than ``limit``, or None, means that the next one is for :meth:`step` to take.
+        """
+        if not (self.report.compiled and self._svi.optim.recordable):
+            return None
+        with self.lock:
+            try:
+                call = self.prepare(args, kwargs)
+            except CompileError:
+                return None
+            weights = self._kl_weights(limit)
+            if not call.variants or weights is None:
+                return None
+            with DeferInterrupt():
+                losses = self.run(call, limit, weights)
+                self._count(len(losses))
+            return losses
+
+    def _count(self, steps: int) -> None:
+        self._svi.step_count, self._counted = self._svi.step_count + steps, self._counted + steps
+        self._svi._has_run = True
+
+    def _kl_weights(self, steps: int) -> list[Tensor] | None:
+        """The schedule's next weights, if there is one; None if any is not valid."""
+        elbo, first = self._svi._elbo, self._svi.step_count
+        if elbo is None or (schedule := elbo.kl_schedule) is None:
+            return []
+        weights = [float(schedule(step)) for step in range(first, first + steps)]
+        if not all(0 <= weight < math.inf for weight in weights):
+            return None
+        return [torch.tensor(weights, dtype=torch.float64, device="cpu")]
+
+    def feeds(self) -> Sequence[Tensor]:
+        elbo = self._svi._elbo
+        return () if elbo is None or elbo.kl_schedule is None else [elbo.current_kl_weight]
+
+    def context(self) -> list[object]:
+        svi = self._svi
+        return [*program_state(svi), svi.optim if svi.optim.recordable else None, self._updates]
+
+    def function(self, /, *args: Any, **kwargs: Any) -> Any:
+        svi = self._svi
+        if self._obstacle is not None:
+            raise CompileError(self._obstacle)
+        if svi._leaves_gradients:
+            raise CompileError(
+                "a trainable tensor that is not declared gets a gradient, for which an optimizer "
+                "outside SVI may wait"
+            )
+        evaluation = svi._gradients(args, kwargs, recorded=True)
+        loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
+        if loss.dim():
+            raise CompileError("the loss is a tuple")
+        require_finite(evaluation)
+        if not svi.optim.recordable:
+            return loss, params, grads
+        with DeferInterrupt():
+            svi.optim.update(params, grads)
+            self._updates.add_(1)
+        return loss
+
+    def eager(self, args: Args, kwargs: Kwargs) -> _Done:
+        return self.finish(self._svi._evaluate(args, kwargs), args, kwargs)
+
+    def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
+        evaluation = self._svi._evaluate(args, kwargs, survey=True)
+        self._obstacle = foreign_device(evaluation, args, kwargs)
+        if not evaluation.is_finite():
+            raise NotFinite(evaluation)
+        if self._svi.optim.recordable:
+            self._svi.optim.prepare(evaluation.params)
+        return evaluation
+
+    def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> _Done:
+        return _Done(self._svi._complete(started, args, kwargs))
+
+    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
+        return True  # ``start`` stops short of the update.

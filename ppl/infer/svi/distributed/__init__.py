@@ -1,0 +1,1 @@
+"""SVI on several processes, each with a shard of the data."""

@@ -1,0 +1,329 @@
+"""The ``SVI`` class and the results of its runs."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from itertools import chain, repeat
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ppl.common.interrupts import DeferInterrupt
+from ppl.compiler import Report
+from ppl.compiler.run.function import Args, Kwargs
+from ppl.infer import ranks
+from ppl.infer.elbo import ELBO
+from ppl.infer.svi import checkpoint, epochs
+from ppl.infer.svi.compiled_step import CompiledStep
+from ppl.infer.svi.distributed import parameter_sync
+from ppl.infer.svi.distributed.parallel_step import ParallelStep
+from ppl.infer.svi.run import RunOptions, Training, check_count
+from ppl.infer.svi.stepper import Stepper, as_tensor
+from ppl.optim import PyroOptim
+from ppl.params import get_param_store
+
+
+@dataclass(frozen=True, kw_only=True)
+class SVIResult(Report):
+    """What :meth:`SVI.run` did: the losses, and the compiler's report at the last step."""
+
+    losses: Tensor
+    """One for each step, from before its update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochsResult(SVIResult):
+    """What :meth:`SVI.run_epochs` did."""
+
+    epoch_losses: Tensor
+    """The mean of ``losses`` over each epoch that took a step."""
+
+
+class SVI(Stepper):
+    """Fits the parameters of ``model`` and ``guide`` by gradient steps on ``loss``.
+
+    :param optim: an optimizer or scheduler from :mod:`ppl.optim`.
+    :param loss: an ELBO, or a function ``loss(model, guide, *args, **kwargs)`` that returns a
+        differentiable scalar.
+    :param loss_and_grads: a function like ``loss`` that also calls ``backward``, for steps to use.
+    :param num_samples: deprecated in Pyro, like ``num_steps``; use ``Predictive`` and ``run``.
+    :param distributed: averages each step's gradient over the ranks of ``torch.distributed``, each
+        of which estimates the whole loss from its own shard. All ranks must then make the same
+        calls of ``step``, ``run``, ``run_epochs`` and ``load``.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        optim: PyroOptim,
+        loss: ELBO | Callable[..., Any],
+        loss_and_grads: Callable[..., Any] | None = None,
+        num_samples: int = 0,
+        num_steps: int = 0,
+        *,
+        distributed: bool = False,
+    ) -> None:
+        _check_arguments(model, guide, optim, loss_and_grads if loss is None else loss)
+        if num_samples or num_steps:
+            warnings.warn(
+                "SVI's num_samples and num_steps have no effect. Pass the number of steps to "
+                "svi.run(), and draw samples with Predictive.",
+                FutureWarning,
+                stacklevel=2,
+            )
+        super().__init__(model, guide, optim, loss, loss_and_grads)
+        self._loaded: checkpoint.Loaded | None = None
+        self._is_jit = isinstance(loss, ELBO) and loss.jit
+        self._is_distributed = distributed
+        if distributed:
+            ranks.join()
+
+    def step(self, /, *args: Any, **kwargs: Any) -> float:
+        """Takes one gradient step, and returns the loss before it. Arguments go to model and guide.
+
+        If the loss or a gradient is not finite, this warns and leaves the parameters alone. With
+        a ``Jit`` ELBO the step is compiled where it can be; see :attr:`compile_report`.
+        """
+        if not self._is_distributed:
+            return _as_number(self._step(args, kwargs, self._is_jit, strict=False))
+        with self._failing_together():
+            loss = self._parallel_step(args, kwargs, self._is_jit, strict=False)
+        return _as_number(self._parallel.as_losses([loss])[0])
+
+    def run(
+        self,
+        /,
+        num_steps: int,
+        *args: Any,
+        compile: bool | Literal["auto"] = "auto",
+        progress_bar: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        **kwargs: Any,
+    ) -> SVIResult:
+        """Takes ``num_steps`` more steps. Other arguments go to model and guide.
+
+        :param compile: ``"auto"`` runs native code where that is safe and pays, and otherwise
+            says why not in the result's ``reason``. ``True`` raises
+            :class:`~ppl.compiler.CompileError` where it cannot compile. ``False`` runs eagerly.
+        :param progress_bar: shows the steps done and the mean of the latest losses.
+        :param checkpoint: a file to :meth:`save` to after the last step.
+        :param checkpoint_every: saves to ``checkpoint`` after each so many steps too.
+        """
+        with self._failing_together():
+            options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
+            check_count("num_steps", num_steps, 0)
+            with self._running(options, num_steps, 0, f"{num_steps} steps") as run:
+                while (limit := run.next_stride()) > 0:
+                    run.add(self._steps(limit, args, kwargs, run))
+        return SVIResult(losses=run.losses, **asdict(self._report(run)))
+
+    def run_epochs(
+        self,
+        /,
+        num_epochs: int,
+        batches: Iterable[Any],
+        *args: Any,
+        compile: bool | Literal["auto"] = "auto",
+        progress_bar: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        skip_steps: int = 0,
+        **kwargs: Any,
+    ) -> EpochsResult:
+        """Takes a step for each of ``batches``, ``num_epochs`` times, with options as for ``run``.
+
+        Model and guide get the batch and then the other arguments. A tuple or list is spread as
+        positional arguments and a dict as keywords, and NumPy arrays arrive as tensors.
+
+        :param batches: any iterable, such as a ``DataLoader``. No batch is kept.
+        :param skip_steps: passes over so many batches first; ``svi.step_count`` resumes a fit.
+        """
+        with self._failing_together():
+            options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
+            check_count("num_epochs", num_epochs, 0)
+            check_count("skip_steps", skip_steps, 0)
+            epochs.check_batches(batches, num_epochs)
+            lengths = self._share("counting batches", epochs.length_of(batches))
+            length = None if None in lengths else max(lengths)
+            total = None if length is None else max(num_epochs * length - skip_steps, 0)
+            plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
+            task, means = f"{num_epochs} epochs less {skip_steps} steps", []
+            with self._running(options, total, self.step_count, task) as run:
+                for epoch in plan:
+                    run.label, start = f"epoch {epoch.number}/{num_epochs}", run.done
+                    self._epoch(epoch, args, kwargs, run)
+                    if run.done > start:
+                        means.append(run.losses[start:].mean(0).tolist())
+                    elif epoch.is_whole:
+                        raise ValueError(
+                            f"Epoch {epoch.number} had no batches. Check that there are data, and "
+                            "that each iter(batches) starts afresh."
+                        )
+        report, losses = asdict(self._report(run)), run.losses
+        return EpochsResult(losses=losses, epoch_losses=losses.new_tensor(means), **report)
+
+    @property
+    def compile_report(self) -> Report:
+        """Whether the latest step that tried to compile did, and what compiling has cost."""
+        return (self._parallel.gradient if self._is_distributed else self._compiled).report
+
+    def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
+        """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
+        self._finish_loading(args, kwargs)
+        with torch.no_grad():
+            loss = as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
+        self._has_run = True
+        return _as_number(loss)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes parameters, module buffers, optimizer, step count and random state to one file.
+
+        In a distributed fit only rank 0 writes, and no rank waits.
+        """
+        if self._is_distributed and ranks.rank():
+            return
+        progress = checkpoint.Progress(self.step_count, self._has_run)
+        checkpoint.save_fit(path, self._fit(), progress, self._loaded)
+
+    def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
+        """Restores what :meth:`save` wrote, before or after the first call of the guide.
+
+        A file that cannot be read, or that does not fit, raises ``ValueError`` and changes nothing.
+        In a distributed fit, every rank gets the file that rank 0 finds at ``path``.
+
+        :param strict: requires the file and the program to have the same parameters by name.
+        """
+        # Clearing the store makes a program set itself up again.
+        has_run = self._has_run and bool(len(get_param_store()) or self._fit().local_tensors())
+        stage = partial(checkpoint.stage_fit, fit=self._fit(), has_run=has_run, strict=strict)
+        if self._is_distributed:
+            stage = partial(parameter_sync.stage_from_first, self._parallel.team, stage=stage)
+        with self._failing_together():
+            progress, loaded, install = stage(path)
+        with DeferInterrupt():
+            install()
+            self.step_count, self._has_run, self._loaded = progress.steps, has_run, loaded
+        if self._elbo is not None:
+            self._elbo.set_step(max(self.step_count - 1, 0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy compiles its own code, for its own parameters.
+        return {k: value for k, value in vars(self).items() if k not in ("_compiled", "_parallel")}
+
+    @cached_property
+    def _compiled(self) -> CompiledStep:
+        return CompiledStep(self)
+
+    @cached_property
+    def _parallel(self) -> ParallelStep:
+        return ParallelStep(self)
+
+    def _failing_together(self) -> AbstractContextManager[None]:
+        return self._parallel.team.failing_together() if self._is_distributed else nullcontext()
+
+    def _share(self, activity: str, detail: Any) -> list[Any]:
+        return self._parallel.team.share(activity, detail) if self._is_distributed else [detail]
+
+    def _longest(self, count: int) -> int:
+        return max(self._share("skipping batches", count))
+
+    @contextmanager
+    def _running(
+        self, options: RunOptions, total: int | None, earlier: int, task: str
+    ) -> Iterator[Training]:
+        """A run of ``total`` steps. Those and ``earlier`` ones count towards compiling."""
+        is_cheap = self._is_jit or self.compile_report.compilations > 0
+        own = options.reason_to_stay_eager(total, earlier, is_cheap)
+        reasons = self._share(f"starting a run of {task}", own)
+        save = None if self._is_distributed and ranks.rank() else self.save
+        with Training(options, total, own if all(reasons) else None, save) as run:
+            yield run
+            run.save()
+        if self._is_distributed:
+            self._parallel.finish_run()
+
+    def _report(self, run: Training) -> Report:
+        return Report(reason=run.reason) if run.reason else self.compile_report
+
+    def _steps(self, limit: int, args: Args, kwargs: Kwargs, run: Training) -> Tensor:
+        """The losses of at least one step, and at most ``limit``."""
+        how = not run.reason, run.is_strict
+        if self._is_distributed:
+            with self._parallel.repeating(limit):
+                steps = [self._parallel_step(args, kwargs, *how) for _ in range(limit)]
+            return self._parallel.as_losses(steps)
+        losses = None if run.reason else self._native_steps(limit, args, kwargs)
+        if losses is not None and len(losses) == limit:
+            return losses
+        last = self._step(args, kwargs, *how)[None]
+        return last if losses is None else torch.cat([losses, last])
+
+    def _epoch(self, epoch: epochs.Epoch, args: Args, kwargs: Kwargs, run: Training) -> None:
+        how = not run.reason, run.is_strict
+        calls = (epochs.arguments(batch, args, kwargs) for batch in epoch.batches)
+        if not self._is_distributed:
+            for call in calls:
+                run.add(self._step(*call, *how)[None])
+            return
+        # A rank that runs out of batches goes on to apply the others' gradients.
+        spare = [epochs.arguments(batch, args, kwargs) for batch in epoch.last_skipped]
+        idle = spare[0] if spare else (None, kwargs)
+        for given in chain(calls, repeat(idle)):
+            if not (loss := self._parallel_step(given[0], given[1], *how, given is idle)):
+                return
+            run.add(self._parallel.as_losses([loss]))
+
+    def _parallel_step(
+        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool = False
+    ) -> list[float]:
+        if args is not None:
+            self._begin_step(args, kwargs)
+        return self._parallel.step(args, kwargs, compiled, strict, is_idle)
+
+    def _step(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
+        self._begin_step(args, kwargs)
+        if compiled:
+            return self._compiled.step(args, kwargs, strict)
+        return self._complete(self._evaluate(args, kwargs), args, kwargs)
+
+    def _native_steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+        self._begin_step(args, kwargs)
+        losses = self._compiled.steps(limit, args, kwargs)
+        if losses is not None and len(losses) and self._elbo is not None:
+            self._elbo.set_step(self.step_count - 1)
+        return losses
+
+    def _finish_loading(self, args: Args, kwargs: Kwargs) -> None:
+        if self._loaded is not None:
+            evaluate = partial(self._objective(), self.model, self.guide, *args, **kwargs)
+            checkpoint.rehearse(self._fit(), self._loaded, evaluate)
+            self._loaded, self._has_run = None, True
+
+    def _begin_step(self, args: Args, kwargs: Kwargs) -> None:
+        self._finish_loading(args, kwargs)
+        if self._elbo is not None:
+            self._elbo.set_step(self.step_count)
+
+
+def _check_arguments(model: object, guide: object, optim: object, loss: object) -> None:
+    for name, value in (("model", model), ("guide", guide), ("loss", loss)):
+        if isinstance(value, type):
+            raise TypeError(f"SVI got the class {value.__name__} as its {name}. Pass an instance.")
+        if not callable(value):
+            raise TypeError(f"SVI's {name} must be callable, but got {value!r}.")
+    if not isinstance(optim, PyroOptim):
+        raise ValueError(
+            f"SVI needs an optimizer from ppl.optim, such as ppl.optim.Adam(lr=0.01), but got "
+            f"{optim!r}. Wrap a torch class with ppl.optim.PyroOptim(cls, options)."
+        )
+
+
+def _as_number(loss: Tensor) -> Any:
+    value = loss.tolist()
+    return tuple(value) if type(value) is list else value

@@ -1,0 +1,1 @@
+"""Runs models and guides under handlers, checks their sites, and scores them."""
