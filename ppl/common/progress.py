@@ -1,4 +1,4 @@
-"""The losses of a run so far, its progress bar, and the pace that keeps both responsive."""
+"""The progress bar, and the losses of a run with the pace that keeps its bar responsive."""
 
 from time import perf_counter
 from typing import Self
@@ -11,29 +11,46 @@ _MAX_GROWTH = 16
 _LOSSES_SHOWN = 200
 
 
-class Progress:
-    """Collects losses, ``total`` of them if that is known.
+class Bar:
+    """A context that shows how many of ``total`` steps are done, if ``show`` is true."""
 
-    ``stride`` is how many steps to take before reporting again, and ``label`` heads the bar.
-    """
-
-    def __init__(self, total: int | None, show: bool) -> None:
-        self.total, self.done, self.stride, self.label = total, 0, 1, ""
-        self._losses = torch.empty(0, device="cpu")
+    def __init__(self, total: int | None, show: bool, label: str = "") -> None:
         self._bar = None
         if show:
             from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
 
-            self._bar = tqdm(total=total, unit="step")
-        self._added = self._shown = perf_counter()
+            self._bar = tqdm(total=total, desc=label, unit="step")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._bar is not None:
-            self._show()
             self._bar.close()
+
+    def show(self, done: int, label: str = "", details: str = "") -> None:
+        """Moves the bar to ``done`` steps, with ``label`` before it and ``details`` after it."""
+        if self._bar is not None:
+            self._bar.set_description(label, refresh=False)
+            self._bar.set_postfix_str(details, refresh=False)
+            self._bar.update(done - self._bar.n)
+
+
+class Progress(Bar):
+    """Collects losses, ``total`` of them if that is known.
+
+    ``stride`` is how many steps to take before reporting again, and ``label`` heads the bar.
+    """
+
+    def __init__(self, total: int | None, show: bool) -> None:
+        super().__init__(total, show)
+        self.total, self.done, self.stride, self.label = total, 0, 1, ""
+        self._losses = torch.empty(0, device="cpu")
+        self._added = self._shown = perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self._show()
+        super().__exit__(*error)
 
     @property
     def losses(self) -> Tensor:
@@ -58,7 +75,5 @@ class Progress:
 
     def _show(self) -> None:
         if self._bar is not None and self.done:
-            recent = self.losses[-_LOSSES_SHOWN:]
-            self._bar.set_description(self.label, refresh=False)
-            self._bar.set_postfix_str(f"loss {recent.mean().item():.6g}", refresh=False)
-            self._bar.update(self.done - self._bar.n)
+            recent = self.losses[-_LOSSES_SHOWN:].mean().item()
+            self.show(self.done, self.label, f"loss {recent:.6g}")

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ppl import settings
 from ppl.common.interrupts import DeferInterrupt
-from ppl.infer.svi.step_diagnosis import listing
+from ppl.common.messages import listing
 from ppl.infer.tracing.capture import Capture
 from ppl.optim import PyroOptim
 from ppl.params import encoding, get_param_store

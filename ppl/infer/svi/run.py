@@ -1,6 +1,5 @@
 """One call of ``run`` or ``run_epochs``: its options, whether it compiles, and when it saves."""
 
-import numbers
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,19 +7,12 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ppl.common.messages import check_count
 from ppl.common.progress import Progress
 
 # Compiling costs about as much as this many eager steps. The choice is not made by the clock,
 # because the two paths draw different numbers from one seed.
 _STEPS_WORTH_COMPILING = 200
-
-
-def check_count(name: str, count: object, least: int) -> None:
-    """Raises unless ``count`` is an integer from ``least`` up."""
-    if not isinstance(count, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, but got {count!r}.")
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, but got {count}.")
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ppl import settings
+from ppl.common.messages import listing
 from ppl.distributions.masking import masked_log_prob
 from ppl.optim import PyroOptim
 from ppl.params import get_param_store
 from ppl.poutine.runtime import Message
-
-_MAX_LISTED = 5
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -24,13 +23,6 @@ def is_finite(tensor: Tensor) -> bool:
     # A sum is one cheap pass, and only an overflow makes the exact test necessary.
     total = tensor if tensor.dim() == 0 else tensor.sum()
     return cmath.isfinite(total.item()) or bool(tensor.isfinite().all())
-
-
-def listing(items: Iterable[str]) -> str:
-    """The first few distinct items, for a message."""
-    distinct = list(dict.fromkeys(items))
-    rest = f" and {len(distinct) - _MAX_LISTED} more" if len(distinct) > _MAX_LISTED else ""
-    return ", ".join(distinct[:_MAX_LISTED]) + rest
 
 
 def blame_density(sites: Sequence[Message]) -> str:

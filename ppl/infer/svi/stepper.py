@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ppl.common.interrupts import DeferInterrupt
+from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
 from ppl.compiler.state.snapshot import Opaque
 from ppl.infer.elbo import ELBO
 from ppl.infer.svi import checkpoint, step_diagnosis
-from ppl.infer.svi.step_diagnosis import is_finite, listing
+from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.tracing.capture import Capture
 from ppl.optim import PyroOptim
 from ppl.params.declarations import watch_declarations

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ppl.common.interrupts import DeferInterrupt
+from ppl.common.messages import check_count
 from ppl.compiler import Report
 from ppl.compiler.run.function import Args, Kwargs
 from ppl.infer import ranks
@@ -21,7 +22,7 @@ from ppl.infer.svi import checkpoint, epochs
 from ppl.infer.svi.compiled_step import CompiledStep
 from ppl.infer.svi.distributed import parameter_sync
 from ppl.infer.svi.distributed.parallel_step import ParallelStep
-from ppl.infer.svi.run import RunOptions, Training, check_count
+from ppl.infer.svi.run import RunOptions, Training
 from ppl.infer.svi.stepper import Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.params import get_param_store

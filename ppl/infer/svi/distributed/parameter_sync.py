@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ppl.common.interrupts import DeferInterrupt
+from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
 from ppl.infer import ranks
 from ppl.infer.ranks import RankError
 from ppl.infer.svi.distributed import shards
 from ppl.infer.svi.distributed.coordinator import Team
 from ppl.infer.svi.distributed.flat_gradient import FlatGradient
-from ppl.infer.svi.step_diagnosis import listing
 from ppl.infer.svi.stepper import Evaluation, Stepper
 from ppl.params import get_param_store
 

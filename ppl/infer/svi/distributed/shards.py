@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
 from ppl.infer.svi.checkpoint import Fit
 from ppl.infer.svi.distributed.flat_gradient import RowWeights
-from ppl.infer.svi.step_diagnosis import listing
 from ppl.ops.dependence import DependenceTracker
 from ppl.params import get_param_store
 from ppl.poutine.messenger import Messenger
