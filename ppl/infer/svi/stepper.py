@@ -40,7 +40,7 @@ class Evaluation(NamedTuple):
 
 
 class Stepper(Opaque):
-    """The parts of a step, which ``SVI`` and its compiled form each put together."""
+    """The parts of a step, which ``Step`` puts together, and the state that they share."""
 
     def __init__(
         self,
@@ -63,6 +63,7 @@ class Stepper(Opaque):
         self.step_count = 0
         self._skipped = 0
         self._has_run = False
+        self._loaded: checkpoint.Loaded | None = None
         # Learnt by surveys: the leaves that get gradients but are not ours to update,
         # and whether the user may want those gradients.
         self._outside_leaves: list[weakref.ref[Tensor]] = []
@@ -72,6 +73,17 @@ class Stepper(Opaque):
 
     def _fit(self) -> checkpoint.Fit:
         return checkpoint.Fit(self.model, self.guide, self.optim)
+
+    def _finish_loading(self, args: Args, kwargs: Kwargs) -> None:
+        if self._loaded is not None:
+            evaluate = partial(self._objective(), self.model, self.guide, *args, **kwargs)
+            checkpoint.rehearse(self._fit(), self._loaded, evaluate)
+            self._loaded, self._has_run = None, True
+
+    def _begin_step(self, args: Args, kwargs: Kwargs) -> None:
+        self._finish_loading(args, kwargs)
+        if self._elbo is not None:
+            self._elbo.set_step(self.step_count)
 
     def _objective(self) -> Callable[..., Any]:
         return self.loss_and_grads if self._has_custom_backward() else self._differentiable_loss

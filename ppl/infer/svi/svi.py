@@ -3,10 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from itertools import chain, repeat
 from typing import Any, Literal
 
 import torch
@@ -19,10 +18,9 @@ from ppl.compiler.run.function import Args, Kwargs
 from ppl.infer import ranks
 from ppl.infer.elbo import ELBO
 from ppl.infer.svi import checkpoint, epochs
-from ppl.infer.svi.compiled_step import CompiledStep
-from ppl.infer.svi.distributed import parameter_sync
 from ppl.infer.svi.distributed.parallel_step import ParallelStep
 from ppl.infer.svi.run import RunOptions, Training
+from ppl.infer.svi.step import Step
 from ppl.infer.svi.stepper import Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.params import get_param_store
@@ -78,9 +76,8 @@ class SVI(Stepper):
                 stacklevel=2,
             )
         super().__init__(model, guide, optim, loss, loss_and_grads)
-        self._loaded: checkpoint.Loaded | None = None
         self._is_jit = isinstance(loss, ELBO) and loss.jit
-        self._is_distributed = distributed
+        self._kind_of_step = ParallelStep if distributed else Step
         if distributed:
             ranks.join()
 
@@ -90,11 +87,7 @@ class SVI(Stepper):
         If the loss or a gradient is not finite, this warns and leaves the parameters alone. With
         a ``Jit`` ELBO the step is compiled where it can be; see :attr:`compile_report`.
         """
-        if not self._is_distributed:
-            return _as_number(self._step(args, kwargs, self._is_jit, strict=False))
-        with self._failing_together():
-            loss = self._parallel_step(args, kwargs, self._is_jit, strict=False)
-        return _as_number(self._parallel.as_losses([loss])[0])
+        return _as_number(self._step.take(args, kwargs, self._is_jit, False))
 
     def run(
         self,
@@ -116,12 +109,14 @@ class SVI(Stepper):
         :param checkpoint: a file to :meth:`save` to after the last step.
         :param checkpoint_every: saves to ``checkpoint`` after each so many steps too.
         """
-        with self._failing_together():
+        with self._step.failing_together():
             options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
             check_count("num_steps", num_steps, 0)
             with self._running(options, num_steps, 0, f"{num_steps} steps") as run:
                 while (limit := run.next_stride()) > 0:
-                    run.add(self._steps(limit, args, kwargs, run))
+                    run.add(
+                        self._step.take_some(limit, args, kwargs, not run.reason, run.is_strict)
+                    )
         return SVIResult(losses=run.losses, **asdict(self._report(run)))
 
     def run_epochs(
@@ -145,12 +140,12 @@ class SVI(Stepper):
         :param batches: any iterable, such as a ``DataLoader``. No batch is kept.
         :param skip_steps: passes over so many batches first; ``svi.step_count`` resumes a fit.
         """
-        with self._failing_together():
+        with self._step.failing_together():
             options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
             check_count("num_epochs", num_epochs, 0)
             check_count("skip_steps", skip_steps, 0)
             epochs.check_batches(batches, num_epochs)
-            lengths = self._share("counting batches", epochs.length_of(batches))
+            lengths = self._step.share("counting batches", epochs.length_of(batches))
             length = None if None in lengths else max(lengths)
             total = None if length is None else max(num_epochs * length - skip_steps, 0)
             plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
@@ -172,7 +167,7 @@ class SVI(Stepper):
     @property
     def compile_report(self) -> Report:
         """Whether the latest step that tried to compile did, and what compiling has cost."""
-        return (self._parallel.gradient if self._is_distributed else self._compiled).report
+        return self._step.report
 
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
@@ -187,7 +182,7 @@ class SVI(Stepper):
 
         In a distributed fit only rank 0 writes, and no rank waits.
         """
-        if self._is_distributed and ranks.rank():
+        if self._step.rank:
             return
         progress = checkpoint.Progress(self.step_count, self._has_run)
         checkpoint.save_fit(path, self._fit(), progress, self._loaded)
@@ -203,10 +198,8 @@ class SVI(Stepper):
         # Clearing the store makes a program set itself up again.
         has_run = self._has_run and bool(len(get_param_store()) or self._fit().local_tensors())
         stage = partial(checkpoint.stage_fit, fit=self._fit(), has_run=has_run, strict=strict)
-        if self._is_distributed:
-            stage = partial(parameter_sync.stage_from_first, self._parallel.team, stage=stage)
-        with self._failing_together():
-            progress, loaded, install = stage(path)
+        with self._step.failing_together():
+            progress, loaded, install = self._step.read(path, stage)
         with DeferInterrupt():
             install()
             self.step_count, self._has_run, self._loaded = progress.steps, has_run, loaded
@@ -215,24 +208,14 @@ class SVI(Stepper):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy compiles its own code, for its own parameters.
-        return {k: value for k, value in vars(self).items() if k not in ("_compiled", "_parallel")}
+        return {k: value for k, value in vars(self).items() if k != "_step"}
 
     @cached_property
-    def _compiled(self) -> CompiledStep:
-        return CompiledStep(self)
-
-    @cached_property
-    def _parallel(self) -> ParallelStep:
-        return ParallelStep(self)
-
-    def _failing_together(self) -> AbstractContextManager[None]:
-        return self._parallel.team.failing_together() if self._is_distributed else nullcontext()
-
-    def _share(self, activity: str, detail: Any) -> list[Any]:
-        return self._parallel.team.share(activity, detail) if self._is_distributed else [detail]
+    def _step(self) -> Step:
+        return self._kind_of_step(self)
 
     def _longest(self, count: int) -> int:
-        return max(self._share("skipping batches", count))
+        return max(self._step.share("skipping batches", count))
 
     @contextmanager
     def _running(
@@ -241,75 +224,21 @@ class SVI(Stepper):
         """A run of ``total`` steps. Those and ``earlier`` ones count towards compiling."""
         is_cheap = self._is_jit or self.compile_report.compilations > 0
         own = options.reason_to_stay_eager(total, earlier, is_cheap)
-        reasons = self._share(f"starting a run of {task}", own)
-        save = None if self._is_distributed and ranks.rank() else self.save
+        reasons = self._step.share(f"starting a run of {task}", own)
+        save = None if self._step.rank else self.save
         with Training(options, total, own if all(reasons) else None, save) as run:
             yield run
             run.save()
-        if self._is_distributed:
-            self._parallel.finish_run()
+        self._step.finish_run()
 
     def _report(self, run: Training) -> Report:
         return Report(reason=run.reason) if run.reason else self.compile_report
 
-    def _steps(self, limit: int, args: Args, kwargs: Kwargs, run: Training) -> Tensor:
-        """The losses of at least one step, and at most ``limit``."""
-        how = not run.reason, run.is_strict
-        if self._is_distributed:
-            with self._parallel.repeating(limit):
-                steps = [self._parallel_step(args, kwargs, *how) for _ in range(limit)]
-            return self._parallel.as_losses(steps)
-        losses = None if run.reason else self._native_steps(limit, args, kwargs)
-        if losses is not None and len(losses) == limit:
-            return losses
-        last = self._step(args, kwargs, *how)[None]
-        return last if losses is None else torch.cat([losses, last])
-
     def _epoch(self, epoch: epochs.Epoch, args: Args, kwargs: Kwargs, run: Training) -> None:
-        how = not run.reason, run.is_strict
-        calls = (epochs.arguments(batch, args, kwargs) for batch in epoch.batches)
-        if not self._is_distributed:
-            for call in calls:
-                run.add(self._step(*call, *how)[None])
-            return
-        # A rank that runs out of batches goes on to apply the others' gradients.
-        spare = [epochs.arguments(batch, args, kwargs) for batch in epoch.last_skipped]
-        idle = spare[0] if spare else (None, kwargs)
-        for given in chain(calls, repeat(idle)):
-            if not (loss := self._parallel_step(given[0], given[1], *how, given is idle)):
-                return
-            run.add(self._parallel.as_losses([loss]))
-
-    def _parallel_step(
-        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool = False
-    ) -> list[float]:
-        if args is not None:
-            self._begin_step(args, kwargs)
-        return self._parallel.step(args, kwargs, compiled, strict, is_idle)
-
-    def _step(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
-        self._begin_step(args, kwargs)
-        if compiled:
-            return self._compiled.step(args, kwargs, strict)
-        return self._complete(self._evaluate(args, kwargs), args, kwargs)
-
-    def _native_steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
-        self._begin_step(args, kwargs)
-        losses = self._compiled.steps(limit, args, kwargs)
-        if losses is not None and len(losses) and self._elbo is not None:
-            self._elbo.set_step(self.step_count - 1)
-        return losses
-
-    def _finish_loading(self, args: Args, kwargs: Kwargs) -> None:
-        if self._loaded is not None:
-            evaluate = partial(self._objective(), self.model, self.guide, *args, **kwargs)
-            checkpoint.rehearse(self._fit(), self._loaded, evaluate)
-            self._loaded, self._has_run = None, True
-
-    def _begin_step(self, args: Args, kwargs: Kwargs) -> None:
-        self._finish_loading(args, kwargs)
-        if self._elbo is not None:
-            self._elbo.set_step(self.step_count)
+        spread = partial(epochs.arguments, args=args, kwargs=kwargs)
+        calls, earlier = map(spread, epoch.batches), next(map(spread, epoch.last_skipped), None)
+        for loss in self._step.take_each(calls, earlier, not run.reason, run.is_strict):
+            run.add(loss[None])
 
 
 def _check_arguments(model: object, guide: object, optim: object, loss: object) -> None:

@@ -159,7 +159,7 @@ def test_random_step_equals_the_eager_step_at_the_same_draws(model, make_guide, 
     before = copy.deepcopy(ppl.get_param_store().get_state())
     loss, after = run(svi, 1).losses[0], parameters()
     ppl.get_param_store().set_state(before)
-    step = svi._compiled
+    step = svi._step
     call = step.prepare((), {})
     torch.testing.assert_close(step._replay(call, call.variants[0], strict=True), loss)
     torch.testing.assert_close(parameters(), after, rtol=1e-3, atol=1e-4)
@@ -430,7 +430,7 @@ def test_interrupt_stops_at_a_whole_step(calls_torch):
 def test_interrupt_that_follows_a_jit_step_leaves_it_counted(monkeypatch):
     svi = SVI(level_model, no_guide, optim.Adam(), JitTrace_ELBO())
     svi.step()
-    program = svi._compiled._latest.program
+    program = svi._step._latest.program
     native = program.run
     for commits in (0, 1):
         monkeypatch.setattr(
@@ -461,7 +461,7 @@ def test_programs_are_freed_with_their_svi_and_not_copied():
     svi = SVI(level_model, no_guide, optim.Adam(), Trace_ELBO())
     run(svi, 2)
     assert copy.deepcopy(svi).compile_report.compilations == 0
-    program = weakref.ref(svi._compiled._latest.program)
+    program = weakref.ref(svi._step._latest.program)
     del svi
     gc.collect()
     assert program() is None

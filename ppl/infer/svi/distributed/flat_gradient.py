@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.state.snapshot import Opaque
-from ppl.infer.svi.distributed.all_reduce import summing
 from ppl.infer.svi.stepper import Evaluation
 from ppl.optim.rules import real_dense
 
@@ -56,7 +55,7 @@ class FlatGradient(Opaque):
         tail, self._signals = vector[grads:], vector[grads + results :]
         # With caches cold after a gradient, each call into torch costs tens of microseconds.
         self._read_tail = (tail.numpy().data if tail.is_cpu else tail).tolist
-        self._sum = summing(vector)
+        self._vector = vector
         self.is_on_cpu = all(tensor.is_cpu for tensor in (loss, *self.leaves))
 
     def recorded_parts(self) -> Iterable[object]:
@@ -91,7 +90,7 @@ class FlatGradient(Opaque):
         if alarm or checksum:
             bits = [checksum >> bit & 1 for bit in range(_CHECKSUM_BITS)]
             self._signals.copy_(self._signals.new_tensor([alarm, *bits]))
-        self._sum()
+        torch.distributed.all_reduce(self._vector)
         tail, count = self._read_tail(), len(self.leaves)
         *loss, weight, alarms = tail[count:-_CHECKSUM_BITS]
         bits = tail[-_CHECKSUM_BITS:]

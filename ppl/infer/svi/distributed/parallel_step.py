@@ -1,20 +1,25 @@
-"""A data-parallel step of SVI: each rank's gradient, one all-reduce, and one update on all."""
+"""A data-parallel step of SVI: each rank's gradient, one all-reduce, and one update on all.
 
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+The gradient and the update are compiled apart, and neither communicates. So the compiler may take
+any path on one rank, trials and replays included.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain, repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl.common.interrupts import DeferInterrupt
-from ppl.compiler.run.function import Args, Kwargs
-from ppl.infer.svi.compiled_step import NotFinite
+from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
+from ppl.compiler.state.snapshot import Snapshot
 from ppl.infer.svi.distributed import parameter_sync
 from ppl.infer.svi.distributed.coordinator import Team
 from ppl.infer.svi.distributed.flat_gradient import SumOverflow, Totals
-from ppl.infer.svi.distributed.parallel_parts import Gradient, Unplanned, Update
+from ppl.infer.svi.step import File, NotFinite, Step, T, require_finite
 from ppl.infer.svi.stepper import Evaluation, Gradients, Stepper
 
 _STEPS_BETWEEN_CHECKSUMS = 100
@@ -23,18 +28,89 @@ _SEED_SPACING = 0x9E3779B9  # Odd, so that no two ranks share one of torch's 2**
 _NEW_PARAMETERS = "new parameters"
 
 
-class ParallelStep:
-    """What ``SVI(..., distributed=True)`` steps with."""
+class _Unplanned(Exception):
+    """Leaves an evaluation that has a parameter on which the ranks have yet to agree."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__("a new parameter appeared")
+        self.evaluation = evaluation
+
+
+class ParallelStep(Step):
+    """What ``SVI(..., distributed=True)`` steps with. Calling it posts this rank's gradient."""
+
+    hoists = False  # A program returns to Python after each step.
 
     def __init__(self, svi: Stepper) -> None:
-        self._svi: Stepper = weakref.proxy(svi)
+        super().__init__(svi)
         self.team = Team()
-        self.gradient = Gradient(self._svi, self.team)
-        self._update = Update(self._svi, self.team)
-        self._keys: list[int] = []  # Drawn ahead, the next one last.
+        self.rank = self.team.rank
+        self._update = _Update(self._svi, self.team)
         self._steps = 0
 
-    def step(
+    def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
+        with self.failing_together():
+            return self.take_some(1, args, kwargs, compiled, strict)[0]
+
+    def take_some(
+        self, limit: int, args: Args, kwargs: Kwargs, compiled: bool, strict: bool
+    ) -> Tensor:
+        steps = [self._take(args, kwargs, compiled, strict, False) for _ in range(limit)]
+        return self._as_losses(steps)
+
+    def take_each(
+        self,
+        calls: Iterator[tuple[Args, Kwargs]],
+        earlier: tuple[Args, Kwargs] | None,
+        compiled: bool,
+        strict: bool,
+    ) -> Iterator[Tensor]:
+        # A rank that runs out of batches goes on to apply the others' gradients.
+        idle: tuple[Args | None, Kwargs] = earlier or (None, {})
+        for call in chain(calls, repeat(idle)):
+            if not (loss := self._take(call[0], call[1], compiled, strict, call is idle)):
+                return
+            yield self._as_losses([loss])[0]
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        return self.team.failing_together()
+
+    def share(self, activity: str, detail: T) -> list[T]:
+        return self.team.share(activity, detail)
+
+    def read(self, path: File, stage: Callable[[File], T]) -> T:
+        return parameter_sync.stage_from_first(self.team, path, stage)
+
+    def finish_run(self) -> None:
+        flat = self.team.flat
+        with DeferInterrupt():
+            if len(set(self.share("ending a run", flat and flat.checksum()))) > 1:
+                parameter_sync.reconcile(self.team)
+
+    def _written(self) -> list[object]:
+        return [self.team.flat]
+
+    def _get_ready(self, evaluation: Evaluation) -> None:
+        if self._svi._leaves_gradients:
+            self._svi._next_survey = 0  # The next step looks whether it has been mended.
+            raise ValueError(
+                "The loss depends on a trainable tensor that is not declared, perhaps for an "
+                "optimizer outside SVI, and distributed=True would not average its gradient. "
+                "Declare it with ppl.param or ppl.module, or freeze it."
+            )
+        if self.team.flat is None or not self.team.flat.covers(evaluation):
+            raise _Unplanned(evaluation)
+        require_finite(evaluation)
+
+    def _use(self, evaluation: Evaluation) -> Tensor:
+        self._get_ready(evaluation)
+        self.team.agreed.post(evaluation)
+        return evaluation.loss.detach()
+
+    def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> Tensor:
+        return self._use(started)
+
+    def _take(
         self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool
     ) -> list[float]:
         """Takes one step, and returns the parts of its average loss.
@@ -43,7 +119,9 @@ class ParallelStep:
         parameters, or else None for ``args``. If all are idle, there is no step and no loss.
         """
         svi, team = self._svi, self.team
-        key = self._keys.pop() if self._keys else _draw_keys(1)[0]
+        if args is not None:
+            svi._begin_step(args, kwargs)
+        key = _draw_key()
         is_checked = self._steps % _STEPS_BETWEEN_CHECKSUMS == 1
         for _ in range(_MAX_AGREEMENTS):
             if is_idle and team.flat is not None:
@@ -63,7 +141,6 @@ class ParallelStep:
                         parameter_sync.reconcile(team)
                     break
             # The gradients were taken at each rank's own initial values, so the step starts again.
-            self._repeat(False)
             parameter_sync.settle(svi, team, found, args or (), kwargs)
         else:
             raise ValueError(
@@ -74,40 +151,10 @@ class ParallelStep:
             svi._warn_of_skip(fault)
         return totals.loss
 
-    @contextmanager
-    def repeating(self, count: int) -> Iterator[None]:
-        """Speeds up ``count`` steps that have the same arguments."""
-        if not self._svi.optim.recordable:  # The user's own code may run between the gradients.
-            yield
-            return
-        state = torch.get_rng_state()
-        try:
-            self._keys = _draw_keys(count)[::-1]
-            self._repeat(True)
-            yield
-        finally:
-            with DeferInterrupt():
-                self._repeat(False)
-                torch.set_rng_state(state)
-                _draw_keys(count - len(self._keys))
-                self._keys = []
-
-    def _repeat(self, is_repeating: bool) -> None:
-        self.gradient.repeat(is_repeating)
-        self._update.repeat(is_repeating)
-
-    def as_losses(self, steps: list[list[float]]) -> Tensor:
-        """A tensor of what :meth:`step` returned."""
+    def _as_losses(self, steps: list[list[float]]) -> Tensor:
         flat = self.team.agreed
         losses = torch.tensor(steps, dtype=flat.posted.dtype, device="cpu")
         return losses.view(-1, *flat.loss_shape)
-
-    def finish_run(self) -> None:
-        """Waits for all ranks, and so for rank 0's checkpoint, and checks that they are equal."""
-        flat = self.team.flat
-        with DeferInterrupt():
-            if len(set(self.team.share("ending a run", flat and flat.checksum()))) > 1:
-                parameter_sync.reconcile(self.team)
 
     def _contribute(
         self, args: Args | None, kwargs: Kwargs, key: int, compiled: bool, strict: bool
@@ -123,36 +170,35 @@ class ParallelStep:
                 flat.posted.zero_()
             return None, None
         seed = (key + self.team.rank * _SEED_SPACING) % 2**32
-        state = None if self._keys else generator.get_state()  # Or ``repeating`` restores it.
+        state = generator.get_state()
         try:
             # Seeding every device is slow.
             (generator.manual_seed if flat and flat.is_on_cpu else torch.manual_seed)(seed)
             if flat is None:
                 with svi._fit().preserved():
-                    self.gradient.eager(args, kwargs)
+                    self.eager(args, kwargs)
             elif compiled:
-                self.gradient(args, kwargs, strict)
+                self(args, kwargs, strict)
             else:
-                self.gradient.eager(args, kwargs)
+                self.eager(args, kwargs)
             return None, None
-        except Unplanned as stop:
+        except _Unplanned as stop:
             return _NEW_PARAMETERS, stop.evaluation
         except NotFinite as stop:
             assert flat is not None
             flat.post(stop.evaluation)
-            if compiled and self.gradient.report.compilations == 0:
-                self.gradient.refuse(str(stop))
+            if compiled and self.report.compilations == 0:
+                self.refuse(str(stop))
             return svi._explain_skip(stop.evaluation, args, kwargs), None
         finally:
-            if state is not None:
-                generator.set_state(state)
+            generator.set_state(state)
 
     def _apply(self, totals: Totals, compiled: bool, args: Args | None, kwargs: Kwargs) -> str:
         """Updates the parameters, or says why not."""
         try:
             # Native and eager updates round differently, so this must not depend on the rank.
             if compiled and self._svi.optim.recordable and self.team.agreed.is_on_cpu:
-                self._update.apply(totals.used)
+                self._update((totals.used,), {}, False)
             else:
                 self.team.agreed.require_finite()
                 again = partial(self._again, args, kwargs, compiled)
@@ -163,13 +209,40 @@ class ParallelStep:
 
     def _again(self, args: Args | None, kwargs: Kwargs, compiled: bool) -> Gradients:
         """Another average within one step, for an optimizer like LBFGS."""
-        detail, _ = self._contribute(args, kwargs, _draw_keys(1)[0], compiled, False)
+        detail, _ = self._contribute(args, kwargs, _draw_key(), compiled, False)
         totals, details = self.team.step(detail, 0)
         if _NEW_PARAMETERS in details:
             raise ValueError("A new parameter appeared in mid-step. Declare it at every call.")
         assert totals is not None
-        return self.as_losses([totals.loss])[0], *self.team.agreed.averages(totals.used)
+        return self._as_losses([totals.loss])[0], *self.team.agreed.averages(totals.used)
 
 
-def _draw_keys(count: int) -> list[int]:
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
+class _Update(CompiledFunction):
+    """Applies the averaged gradient to the parameters that its argument flags as used."""
+
+    def __init__(self, svi: Stepper, team: Team) -> None:
+        super().__init__()
+        self._svi, self._team = svi, team
+
+    def context(self) -> list[object]:
+        return [self._svi.optim, self._team.flat]
+
+    def function(self, /, *used: Any, **_: Any) -> Tensor:
+        flat = self._team.agreed
+        flat.require_finite()
+        self._svi.optim.update(*flat.averages(*used))
+        return flat.posted.new_zeros(())  # One tensor is the cheapest result to hand back.
+
+    def start(self, args: Args, kwargs: Kwargs) -> None:
+        self._team.agreed.require_finite()
+        self._svi.optim.prepare(self._team.agreed.averages(*args)[0])
+
+    def finish(self, started: None, args: Args, kwargs: Kwargs) -> Tensor:
+        return self.function(*args)
+
+    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
+        return True
+
+
+def _draw_key() -> int:
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

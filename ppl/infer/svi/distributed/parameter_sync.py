@@ -48,7 +48,7 @@ def settle(svi: Stepper, team: Team, found: Evaluation | None, args: Args, kwarg
     share = partial(team.share, "comparing shards")
     weights = shards.inspect_shards(svi._fit(), leaves, args, kwargs, share)
     with DeferInterrupt():
-        share()  # So that no rank starts to connect if another has stopped.
+        share()  # If a rank has stopped, it talks to the others without the new vector.
         team.flat = FlatGradient(names, found.loss.detach(), weights, team.size)
 
 

@@ -34,7 +34,6 @@ from ppl.infer import MCMC, NUTS, SVI, JitTrace_ELBO, Trace_ELBO, ranks
 from ppl.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from ppl.infer.mcmc import ConvergenceWarning
 from ppl.infer.ranks import RankError
-from ppl.infer.svi.distributed import all_reduce
 from ppl.infer.svi.distributed.flat_gradient import FlatGradient
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="ranks are forked")
@@ -131,9 +130,7 @@ def same(results):
     return results[0]
 
 
-def case_gradient(rank, compiled, by_gloo):
-    if by_gloo:
-        all_reduce._MAX_NEIGHBOURS = 0
+def case_gradient(rank, compiled):
     noise = torch.zeros(())
 
     def guide(data):
@@ -148,13 +145,9 @@ def case_gradient(rank, compiled, by_gloo):
     return steps, shard(rank)
 
 
-@pytest.mark.parametrize(
-    ("size", "compiled", "by_gloo"), [(2, False, False), (2, True, True), (3, True, False)]
-)
-def test_averaged_gradient_is_that_of_one_process_at_the_same_draws(
-    launch, size, compiled, by_gloo
-):
-    results = launch(case_gradient, compiled, by_gloo, size=size)
+@pytest.mark.parametrize(("size", "compiled"), [(2, False), (3, True)])
+def test_averaged_gradient_is_that_of_one_process_at_the_same_draws(launch, size, compiled):
+    results = launch(case_gradient, compiled, size=size)
     shards, expected = [data for _, data in results], torch.tensor([0.3, 0.7])
     normal = torch.distributions.Normal
     for step in zip(*(steps for steps, _ in results), strict=True):
@@ -175,11 +168,11 @@ def case_conjugate(rank):
     guide = AutoNormal(model)
     svi = make(model, guide, optim.ClippedAdam(lr=0.05, lrd=0.997, clip_norm=1e3))
     run(svi, 2, shard(rank))
-    with mock.patch.object(FlatGradient, "exchange", wraps=svi._parallel.team.flat.exchange) as spy:
+    with mock.patch.object(FlatGradient, "exchange", wraps=svi._step.team.flat.exchange) as spy:
         result = run(svi, 1500, shard(rank), compile="auto")
     assert spy.call_count == 1500 + 2  # The run's start and end.
     assert (result.compiled, result.compilations, result.torch_operators) == (True, 1, ())
-    assert svi._parallel._update.report.compiled
+    assert svi._step._update.report.compiled
     return parameters(), result.losses.tolist()
 
 
@@ -249,21 +242,15 @@ def test_result_and_global_stream_do_not_depend_on_how_steps_are_split(launch):
     same(launch(case_splitting))
 
 
-def case_silent_rank(rank, by_gloo):
-    if by_gloo:
-        all_reduce._MAX_NEIGHBOURS = 0
-    assert all_reduce._group_timeout() == PATIENCE / 2
+def case_silent_rank(rank):
     svi = make()
     svi.step(shard(rank))
     if rank:
         while not Path("gave up").exists():
             threading.Event().wait(0.05)
         return
-    if by_gloo:
-        c10d = torch.distributed.distributed_c10d  # Before torch 2.14, the name is private.
-        (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timedelta(seconds=0.2))
-    else:
-        svi._parallel.team.flat._sum._timeout = 0.2
+    c10d = torch.distributed.distributed_c10d  # Before torch 2.14, the name is private.
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timedelta(seconds=0.2))
     try:
         with pytest.raises(RankError, match="timeout"):
             svi.step(shard(rank))
@@ -271,9 +258,8 @@ def case_silent_rank(rank, by_gloo):
         Path("gave up").touch()
 
 
-@pytest.mark.parametrize("by_gloo", [False, True])
-def test_silent_rank_stops_the_others_at_the_timeout(launch, by_gloo):
-    launch(case_silent_rank, by_gloo)
+def test_silent_rank_stops_the_others_at_the_timeout(launch):
+    launch(case_silent_rank)
 
 
 def case_non_finite(rank):

@@ -1,10 +1,12 @@
-"""An SVI step as native code."""
+"""How one process takes the steps of a fit: as native code where it can, or else eagerly."""
 
 import math
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,9 @@ from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.svi.stepper import Evaluation, Stepper
+
+T = TypeVar("T")
+File = str | os.PathLike[str]
 
 
 class _Done(NamedTuple):
@@ -38,7 +43,7 @@ def require_finite(evaluation: Evaluation) -> None:
         raise NotFinite(evaluation)
 
 
-def foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | None:
+def _foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | None:
     """Why a step that has tensors off the CPU must not even be tried: no trial could be undone."""
     values = [site["value"] for site in evaluation.capture.sites]
     for item in (*evaluation.capture.names, *args, *kwargs.values(), *values, evaluation.loss):
@@ -47,15 +52,14 @@ def foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str | 
     return None
 
 
-def program_state(svi: Stepper) -> list[object]:
-    """Whatever the loss and its gradient read, besides their arguments and ambient state."""
-    return [svi.model, svi.guide, svi._differentiable_loss, svi.loss_and_grads]
+class Step(CompiledFunction):
+    """Takes SVI's steps. ``ParallelStep`` overrides what differs when there are other ranks.
 
-
-class CompiledStep(CompiledFunction):
-    """The loss and its gradient, and the update too if the optimizer is one of ppl's own."""
+    It compiles the loss and its gradient, and the update too if the optimizer is one of ppl's own.
+    """
 
     hoists = reuses_result = True
+    rank = 0
 
     def __init__(self, svi: Stepper) -> None:
         super().__init__()
@@ -66,9 +70,12 @@ class CompiledStep(CompiledFunction):
         self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
         self._obstacle: str | None = None
 
-    def step(self, args: Args, kwargs: Kwargs, strict: bool) -> Tensor:
-        """Takes one step, compiled if it can be. The next one may overwrite the returned loss."""
+    def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
+        """Takes one step. The next one may overwrite the returned loss."""
         svi = self._svi
+        svi._begin_step(args, kwargs)
+        if not compiled:
+            return svi._complete(svi._evaluate(args, kwargs), args, kwargs)
         try:
             result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
             if isinstance(result, Tensor):
@@ -89,12 +96,49 @@ class CompiledStep(CompiledFunction):
             svi._count(1)
         return loss
 
-    def steps(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+    def take_some(
+        self, limit: int, args: Args, kwargs: Kwargs, compiled: bool, strict: bool
+    ) -> Tensor:
+        """Takes at least one step and at most ``limit``, and returns their losses."""
+        losses = self._take_natively(limit, args, kwargs) if compiled else None
+        if losses is not None and len(losses) == limit:
+            return losses
+        last = self.take(args, kwargs, compiled, strict)[None]
+        return last if losses is None else torch.cat([losses, last])
+
+    def take_each(
+        self,
+        calls: Iterator[tuple[Args, Kwargs]],
+        earlier: tuple[Args, Kwargs] | None,
+        compiled: bool,
+        strict: bool,
+    ) -> Iterator[Tensor]:
+        """Takes a step for each of an epoch's ``calls``. ``earlier`` is the last one skipped."""
+        return (self.take(*call, compiled, strict) for call in calls)
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        """Makes an exception on this rank an exception on all."""
+        return nullcontext()
+
+    def share(self, activity: str, detail: T) -> list[T]:
+        """Every rank's ``detail``."""
+        return [detail]
+
+    def read(self, path: File, stage: Callable[[File], T]) -> T:
+        """Calls ``stage`` on the file that rank 0 has at ``path``."""
+        return stage(path)
+
+    def finish_run(self) -> None:
+        """Waits for all ranks, and so for rank 0's checkpoint, and checks that they are equal."""
+
+    def _take_natively(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
         """Takes up to ``limit`` steps without returning to Python, and returns their losses.
 
-        Fewer than ``limit``, or None, means that the next one is for :meth:`step` to take.
+        Fewer than ``limit``, or None, means that the next one is for :meth:`take`.
         """
-        if not (self.report.compiled and self._svi.optim.recordable):
+        svi = self._svi
+        svi._begin_step(args, kwargs)
+        if not (self.report.compiled and svi.optim.recordable):
             return None
         with self.lock:
             try:
@@ -107,7 +151,9 @@ class CompiledStep(CompiledFunction):
             with DeferInterrupt():
                 losses = self.run(call, limit, weights)
                 self._count(len(losses))
-            return losses
+        if len(losses) and svi._elbo is not None:
+            svi._elbo.set_step(svi.step_count - 1)
+        return losses
 
     def _count(self, steps: int) -> None:
         self._svi.step_count, self._counted = self._svi.step_count + steps, self._counted + steps
@@ -129,18 +175,31 @@ class CompiledStep(CompiledFunction):
 
     def context(self) -> list[object]:
         svi = self._svi
-        return [*program_state(svi), svi.optim if svi.optim.recordable else None, self._updates]
+        return [
+            svi.model,
+            svi.guide,
+            svi._differentiable_loss,
+            svi.loss_and_grads,
+            *self._written(),
+        ]
+
+    def _written(self) -> list[object]:
+        """What :meth:`_use` writes to."""
+        return [self._svi.optim if self._svi.optim.recordable else None, self._updates]
 
     def function(self, /, *args: Any, **kwargs: Any) -> Any:
-        svi = self._svi
         if self._obstacle is not None:
             raise CompileError(self._obstacle)
+        return self._use(self._svi._gradients(args, kwargs, recorded=True))
+
+    def _use(self, evaluation: Evaluation) -> Any:
+        """The rest of a recorded step."""
+        svi = self._svi
         if svi._leaves_gradients:
             raise CompileError(
                 "a trainable tensor that is not declared gets a gradient, for which an optimizer "
                 "outside SVI may wait"
             )
-        evaluation = svi._gradients(args, kwargs, recorded=True)
         loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
         if loss.dim():
             raise CompileError("the loss is a tuple")
@@ -152,19 +211,23 @@ class CompiledStep(CompiledFunction):
             self._updates.add_(1)
         return loss
 
-    def eager(self, args: Args, kwargs: Kwargs) -> _Done:
+    def eager(self, args: Args, kwargs: Kwargs) -> Any:
         return self.finish(self._svi._evaluate(args, kwargs), args, kwargs)
 
     def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
         evaluation = self._svi._evaluate(args, kwargs, survey=True)
-        self._obstacle = foreign_device(evaluation, args, kwargs)
+        self._obstacle = _foreign_device(evaluation, args, kwargs)
+        self._get_ready(evaluation)
+        return evaluation
+
+    def _get_ready(self, evaluation: Evaluation) -> None:
+        """Sets up what :meth:`_use` needs, or raises if this step cannot be recorded."""
         if not evaluation.is_finite():
             raise NotFinite(evaluation)
         if self._svi.optim.recordable:
             self._svi.optim.prepare(evaluation.params)
-        return evaluation
 
-    def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> _Done:
+    def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> Any:
         return _Done(self._svi._complete(started, args, kwargs))
 
     def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
