@@ -58,7 +58,6 @@ LAYERS = {
 # Imports that still point upwards.
 UPWARD = {
     ("ppl.compiler.rules.linear_algebra", "ppl.compiler.cpu.products"),
-    ("ppl.infer.posterior.prediction", "ppl.workflow.storage"),
 }
 MOST_FILES = 24
 FILE_PER_NAME = {"ppl.distributions", "ppl.poutine"}  # Pyro gives each handler a module.

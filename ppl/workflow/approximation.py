@@ -55,7 +55,7 @@ class Approximation:
         given = None if isinstance(choices.guide, type) else choices.guide
         self.problem = problem = Problem(model, args, kwargs, given)
         if fitted is not None:
-            check_same_latents(fitted, problem.structure, "resume")
+            fitted.check_same_latents(problem.structure, "resume")
         self.choices = choices
         self.guide: Model = no_guide
         if choices.guide is not None:
@@ -184,18 +184,3 @@ class Approximation:
             if site.kind in kinds
             or (site.kind == "deterministic" and math.prod(site.shape) <= _MAX_COMPACT)
         ]
-
-
-def check_same_latents(fitted: Structure, present: Structure, action: str) -> None:
-    for name in {*fitted.names("latent"), *present.names("latent")}:
-        old, new = (
-            site and (site.shape, [structure.labels(plate) for plate in site.plates])
-            for structure in (fitted, present)
-            for site in [structure.sites.get(name)]
-        )
-        if old != new:
-            raise ValueError(
-                f"Cannot {action}: with these arguments, site {name!r} is new, missing, or has "
-                "another shape or other labels. Use the fitted groups in their fitted order, or "
-                "start a new ppl.fit."
-            )

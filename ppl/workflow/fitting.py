@@ -7,15 +7,16 @@ from typing import Any
 
 from ppl.infer.elbo import ELBO
 from ppl.infer.mcmc.hmc import check_count
+from ppl.infer.posterior import storage
+from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
 from ppl.poutine.runtime import HANDLER_STACK
 from ppl.poutine.seed_messenger import SeedMessenger
 from ppl.util import user_stacklevel
-from ppl.workflow import storage
 from ppl.workflow.approximation import Choices
 from ppl.workflow.result import Fit
 from ppl.workflow.session import Session, fresh_guide
-from ppl.workflow.workspace import Workspace
+from ppl.workflow.storage import Record
 
 
 def fit(
@@ -87,14 +88,11 @@ def load(
     Only ``resume`` needs the ``guide``, ``optim`` and ``loss`` that were given to ``ppl.fit``.
     """
     _check_model(model)
-    record, store = storage.read(path)
+    data, workspace = storage.read(path)
+    record = Record.from_file(data)
     choices = Choices(guide, optim, loss)
     if guide is not None and "guide" not in record.given:
         raise ValueError("This fit was made with ppl.fit's own guide. Load it without guide=.")
-    seed, uses = record.training["seeds"]
-    workspace = Workspace(seed)
-    workspace.uses, workspace.values = uses, store
-    workspace.module_values = record.training["modules"]
     session = Session(model, choices, workspace)
     session.record = record
     return Fit(session)

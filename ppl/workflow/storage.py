@@ -1,98 +1,26 @@
-"""A fit as plain data, and as a checkpoint file."""
+"""What a fit records beyond its posterior."""
 
-import datetime
-import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ppl.infer.posterior.structure import PlateInfo, SiteInfo, Structure
-from ppl.params import encoding
-from ppl.params.checkpoint import read_checkpoint, write_checkpoint
-from ppl.params.state import State, pack_state, unpack_state
+from ppl.infer.posterior.storage import PosteriorRecord
 from ppl.workflow.diagnosis import Diagnosis
 from ppl.workflow.training import Schedule
 
-VERSION = 1
 
+@dataclass(kw_only=True)
+class Record(PosteriorRecord):
+    """Files hold these fields by name, so a new one needs a default."""
 
-@dataclass
-class Record:
-    """All that is known of a fit without its model and data."""
-
-    structure: Structure
     schedule: Schedule
     losses: Tensor
-    params: dict[str, Tensor]  # The model's own, constrained.
-    description: str
-    fingerprints: list[str]  # Of the training data.
     given: list[str]  # Which of guide, optim and loss the user passed.
-    seed: int  # For the draws and the diagnosis, so that neither depends on when it is asked for.
-    draws: dict[str, Tensor] | None = None
     diagnosis: Diagnosis | None = None
     training: dict[str, Any] = field(default_factory=dict)  # What only resuming needs.
 
-
-def write(path: str | os.PathLike[str], record: Record, store: State) -> None:
-    assert record.diagnosis is not None
-    sites, plates = record.structure
-    data = {x.name: getattr(record, x.name) for x in fields(record)} | {
-        "structure": {
-            "sites": {name: (*x[:3], _encode(x.steps)) for name, x in sites.items()},
-            "plates": {n: (x.size, _encode(x.labels), x.holds_data) for n, x in plates.items()},
-        },
-        "schedule": asdict(record.schedule),
-        "diagnosis": asdict(record.diagnosis),
-    }
-    tensors, packed = pack_state(store)
-    content = encoding.split(data, "fit", tensors)
-    write_checkpoint(path, tensors, {"store": packed, "fit": content, "fit_version": VERSION})
-
-
-def read(path: str | os.PathLike[str]) -> tuple[Record, State]:
-    tensors, metadata = read_checkpoint(path)
-    if "fit" not in metadata:
-        raise ValueError(
-            f"Cannot load {os.fspath(path)!r}: it was not written by fit.save(). Read it with the "
-            "load() of the SVI object, parameter store or optimizer that saved it."
-        )
-    if metadata["fit_version"] > VERSION:
-        raise ValueError(
-            f"Cannot load {os.fspath(path)!r}: its fit has version {metadata['fit_version']}, "
-            f"and this release of ppl reads versions up to {VERSION}. Upgrade ppl."
-        )
-    tensors = {name: tensor.to(torch.get_default_device()) for name, tensor in tensors.items()}
-    data = encoding.join(metadata["fit"], tensors)
-    sites, plates = data["structure"]["sites"], data["structure"]["plates"]
-    data["structure"] = Structure(
-        {name: SiteInfo(x[0], x[1], x[2], _decode(x[3])) for name, x in sites.items()},
-        {name: PlateInfo(x[0], _decode(x[1]), x[2]) for name, x in plates.items()},
-    )
-    data["schedule"], data["diagnosis"] = (
-        Schedule(**data["schedule"]),
-        Diagnosis(**data["diagnosis"]),
-    )
-    return Record(**data), unpack_state(tensors, metadata["store"])
-
-
-def _encode(label: Any) -> Any:
-    """A label must come back equal to itself, or it would be taken for a new one."""
-    if isinstance(label, tuple):
-        return tuple(map(_encode, label))
-    if isinstance(label, datetime.date):
-        return {"datetime" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
-    if label is None or isinstance(label, str | int | float):
-        return label
-    raise TypeError(
-        f"Cannot save the plate label {label!r}, a {type(label).__name__}. Use strings, numbers, "
-        "dates or tuples of them."
-    )
-
-
-def _decode(label: Any) -> Any:
-    if isinstance(label, dict):
-        ((kind, text),) = label.items()
-        return (datetime.datetime if kind == "datetime" else datetime.date).fromisoformat(text)
-    return tuple(map(_decode, label)) if isinstance(label, tuple) else label
+    @classmethod
+    def from_file(cls, data: dict[str, Any]) -> "Record":
+        schedule, diagnosis = Schedule(**data["schedule"]), Diagnosis(**data["diagnosis"])
+        return cls(**data | {"schedule": schedule, "diagnosis": diagnosis})

@@ -10,7 +10,7 @@ import torch
 import ppl
 import ppl.distributions as dist
 from ppl.infer.autoguide import AutoNormal
-from ppl.workflow import storage
+from ppl.infer.posterior import storage
 
 fit = partial(ppl.fit, progress_bar=False)
 DAYS = [datetime.date(2024, 2, 28), ("leap", 29)]

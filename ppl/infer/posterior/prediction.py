@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppl import poutine
 from ppl.infer.posterior.arguments import fingerprints
+from ppl.infer.posterior.storage import PosteriorRecord
 from ppl.infer.posterior.structure import (
     Model,
     Redraw,
@@ -29,13 +30,14 @@ from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample
 from ppl.util import user_stacklevel
-from ppl.workflow.storage import Record
 
 
 class _Carry(Messenger):
     """Gives each row of a latent site its posterior draw, or if it is new, one from the prior."""
 
-    def __init__(self, draw: Values, record: Record, same_rows: bool, doubts: set[str]) -> None:
+    def __init__(
+        self, draw: Values, record: PosteriorRecord, same_rows: bool, doubts: set[str]
+    ) -> None:
         self._draw, self._same_rows, self._doubts = draw, same_rows, doubts
         self._fitted, self._params = record.structure, record.params
         self._indices: dict[str, Message] = {}
@@ -182,7 +184,7 @@ def predict(
     model: Model,
     draws: Values,
     count: int,
-    record: Record,
+    record: PosteriorRecord,
     args: tuple,
     kwargs: dict[str, Any],
 ) -> Values:

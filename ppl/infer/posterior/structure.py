@@ -73,6 +73,21 @@ class Structure(NamedTuple):
     def labels(self, plate: str | None) -> Labels | None:
         return None if plate is None else self.plates[plate].labels
 
+    def check_same_latents(self, present: "Structure", action: str) -> None:
+        """Raises unless draws of this structure's latents suit ``present`` as they are."""
+        for name in {*self.names("latent"), *present.names("latent")}:
+            old, new = (
+                site and (site.shape, [structure.labels(plate) for plate in site.plates])
+                for structure in (self, present)
+                for site in [structure.sites.get(name)]
+            )
+            if old != new:
+                raise ValueError(
+                    f"Cannot {action}: with these arguments, site {name!r} is new, missing, or has "
+                    "another shape or other labels. Use the fitted groups in their fitted order, "
+                    "or start a new ppl.fit."
+                )
+
 
 def value_sites(trace: Trace) -> dict[str, Message]:
     """The sample sites that hold tensors, but for the indices of plates."""

@@ -1,0 +1,95 @@
+"""A posterior as plain data, and as the ``fit`` section of a checkpoint file."""
+
+import datetime
+import os
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl.infer.posterior.structure import PlateInfo, SiteInfo, Structure
+from ppl.infer.posterior.workspace import Workspace
+from ppl.params import encoding
+from ppl.params.checkpoint import read_checkpoint, write_checkpoint
+from ppl.params.state import pack_state, unpack_state
+
+VERSION = 2
+
+
+@dataclass
+class PosteriorRecord:
+    """All that is known of a posterior without its model and data."""
+
+    structure: Structure
+    params: dict[str, Tensor]  # The model's own, constrained.
+    description: str
+    fingerprints: list[str]  # Of the training data.
+    seed: int  # For the draws and the diagnosis, so that neither depends on when it is asked for.
+    _: KW_ONLY
+    draws: dict[str, Tensor] | None = None  # Chains lie end to end.
+    num_chains: int = 0  # 0 if the draws are independent.
+    sample_stats: dict[str, Tensor] = field(default_factory=dict)  # Shaped (chains, draws).
+
+
+def write(path: str | os.PathLike[str], record: PosteriorRecord, workspace: Workspace) -> None:
+    sites, plates = record.structure
+    data = {x.name: getattr(record, x.name) for x in fields(record)}
+    data = {key: asdict(x) if is_dataclass(x) else x for key, x in data.items()}  # type: ignore[arg-type]
+    data["structure"] = {
+        "sites": {name: (*x[:3], _encode(x.steps)) for name, x in sites.items()},
+        "plates": {n: (x.size, _encode(x.labels), x.holds_data) for n, x in plates.items()},
+    }
+    data["workspace"] = workspace.seed, workspace.uses, workspace.module_values
+    tensors, packed = pack_state(workspace.values)
+    content = encoding.split(data, "fit", tensors)
+    write_checkpoint(path, tensors, {"store": packed, "fit": content, "fit_version": VERSION})
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Workspace]:
+    """The fields of the record that was written, and its workspace."""
+    tensors, metadata = read_checkpoint(path)
+    if "fit" not in metadata:
+        raise ValueError(
+            f"Cannot load {os.fspath(path)!r}: it was not written by fit.save(). Read it with the "
+            "load() of the SVI object, parameter store or optimizer that saved it."
+        )
+    if metadata["fit_version"] > VERSION:
+        raise ValueError(
+            f"Cannot load {os.fspath(path)!r}: its fit has version {metadata['fit_version']}, "
+            f"and this release of ppl reads versions up to {VERSION}. Upgrade ppl."
+        )
+    tensors = {name: tensor.to(torch.get_default_device()) for name, tensor in tensors.items()}
+    data = encoding.join(metadata["fit"], tensors)
+    if metadata["fit_version"] == 1:  # It held only what ppl.fit had trained.
+        data["workspace"] = (*data["training"].pop("seeds"), data["training"].pop("modules"))
+    sites, plates = data["structure"]["sites"], data["structure"]["plates"]
+    data["structure"] = Structure(
+        {name: SiteInfo(x[0], x[1], x[2], _decode(x[3])) for name, x in sites.items()},
+        {name: PlateInfo(x[0], _decode(x[1]), x[2]) for name, x in plates.items()},
+    )
+    workspace = Workspace(None)
+    workspace.seed, workspace.uses, workspace.module_values = data.pop("workspace")
+    workspace.values = unpack_state(tensors, metadata["store"])
+    return data, workspace
+
+
+def _encode(label: Any) -> Any:
+    """A label must come back equal to itself, or it would be taken for a new one."""
+    if isinstance(label, tuple):
+        return tuple(map(_encode, label))
+    if isinstance(label, datetime.date):
+        return {"datetime" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
+    if label is None or isinstance(label, str | int | float):
+        return label
+    raise TypeError(
+        f"Cannot save the plate label {label!r}, a {type(label).__name__}. Use strings, numbers, "
+        "dates or tuples of them."
+    )
+
+
+def _decode(label: Any) -> Any:
+    if isinstance(label, dict):
+        ((kind, text),) = label.items()
+        return (datetime.datetime if kind == "datetime" else datetime.date).fromisoformat(text)
+    return tuple(map(_decode, label)) if isinstance(label, tuple) else label
