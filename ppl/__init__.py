@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppl import distributions, nn, poutine, settings
 from ppl.absent import explain_absent_names
-from ppl.ambient import AMBIENT_STATE as _AMBIENT_STATE
 from ppl.poutine import condition, do, markov
-from ppl.poutine import padding as _padding  # noqa: F401  (it registers itself)
 from ppl.poutine.labels import index_labels
 from ppl.primitives import (
     clear_param_store,
@@ -28,13 +26,6 @@ from ppl.util import set_rng_seed
 
 if TYPE_CHECKING:
     from ppl.workflow import fit, load, render_model
-
-_AMBIENT_STATE += [
-    get_param_store,
-    poutine.runtime.HANDLER_STACK.get,
-    settings.validation_enabled,
-    settings.module_local_params,
-]
 
 __version__ = "0.1.0"
 

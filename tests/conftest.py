@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import ppl
-from ppl.poutine.runtime import HANDLER_STACK
+from ppl.ambient import HANDLER_STACK
 
 
 def pytest_configure(config):

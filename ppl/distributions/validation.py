@@ -1,14 +1,15 @@
 """Checks of parameters and values against constraints."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from itertools import product
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl import settings
+from ppl.ambient import HANDLER_STACK
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.shapes import broadcast_shape, pad_rightmost
 
@@ -22,8 +23,11 @@ _IF_MASKED = (
 #: the flag's place, every ``expand`` passes it on.
 POSTPONED: Any = "postponed"
 
-#: Functions that give the mask in force, which a later layer knows of.
-MASK_SOURCES: list[Callable[[], Tensor | None]] = []
+
+class Masking:
+    """The base of handlers whose ``mask`` hides entries of the distributions built inside them."""
+
+    mask: Tensor | bool
 
 
 def enable_validation(is_validate: bool) -> None:
@@ -73,8 +77,14 @@ def may_be_padding(value: Tensor | float, valid: Tensor | bool) -> bool:
         return False
     if value.requires_grad and not holds(value.isfinite()):
         return False  # Backwards through what computed it, a gradient of 0 would turn into NaN.
-    masks = (mask for source in MASK_SOURCES if (mask := source()) is not None)
-    for mask, event_dim in product(masks, range(valid.dim())):
+    # A single True or False, such as ``Predictive`` puts around a model, marks no padding.
+    masks = [
+        x.mask for x in HANDLER_STACK.get() if isinstance(x, Masking) and isinstance(x.mask, Tensor)
+    ]
+    if not masks:
+        return False
+    mask = reduce(and_, masks)
+    for event_dim in range(valid.dim()):
         hidden = ~pad_rightmost(mask, event_dim)
         with suppress(ValueError):
             broadcast_shape(hidden.shape, valid.shape)

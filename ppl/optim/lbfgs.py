@@ -18,7 +18,7 @@ class LBFGS(NamedOptim):
     """
 
     _constructor = torch.optim.LBFGS
-    _needs_closure = True
+    needs_closure = True
     _vector: Tensor | None = None
 
     def prepare(self, params: Iterable[Tensor]) -> None:

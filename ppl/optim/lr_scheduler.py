@@ -62,8 +62,8 @@ class PyroLRScheduler(PyroOptim):
                 state["scheduler"] = advanced["scheduler"]
                 state["optimizer"]["param_groups"] = advanced["optimizer"]["param_groups"]
 
-    def _kind(self) -> str:
-        return f"{name_of(self.pt_scheduler_constructor).lstrip('_')}({super()._kind()})"
+    def kind(self) -> str:
+        return f"{name_of(self.pt_scheduler_constructor).lstrip('_')}({super().kind()})"
 
     def _create(self, param: Tensor, name: str) -> Entry:
         entry = super()._create(param, name)

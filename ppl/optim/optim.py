@@ -68,7 +68,8 @@ class PyroOptim:
     """
 
     #: Whether :meth:`update` needs, as a third argument, a function that evaluates the loss again.
-    _needs_closure: ClassVar[bool] = False
+    #: Whether an update evaluates the loss again, as LBFGS does.
+    needs_closure: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -163,9 +164,9 @@ class PyroOptim:
 
         It may come before or after the parameters are first seen. An error changes nothing.
         """
-        self._stage(state_dict)()
+        self.stage_state(state_dict)()
 
-    def _stage(self, state_dict: Mapping[str, dict[str, Any]]) -> Callable[[], None]:
+    def stage_state(self, state_dict: Mapping[str, dict[str, Any]]) -> Callable[[], None]:
         """Checks ``state_dict``, and returns a function that installs it and cannot fail."""
         waiting = copy.deepcopy(dict(state_dict))
         store = get_param_store()
@@ -221,7 +222,8 @@ class PyroOptim:
         self._params[id(param)] = weakref.ref(param, partial(_forget, weakref.ref(self), id(param)))
         self._entries[id(param)] = entry
 
-    def _kind(self) -> str:
+    def kind(self) -> str:
+        """The name by which a checkpoint knows this algorithm."""
         return name_of(self.pt_optim_constructor)
 
     def _create(self, param: Tensor, name: str) -> Entry:
@@ -234,7 +236,7 @@ class PyroOptim:
         return Entry(name, tuple(param.shape), optimizer, clipping)
 
     def _export(self, entry: Entry) -> dict[str, Any]:
-        return {**self._state_of(entry), "kind": self._kind(), "shape": entry.shape}
+        return {**self._state_of(entry), "kind": self.kind(), "shape": entry.shape}
 
     def _state_of(self, entry: Entry) -> dict[str, Any]:
         return entry.optimizer.state_dict()
@@ -250,12 +252,12 @@ class PyroOptim:
         try:
             entry = self._create(param, name)
         except (TypeError, ValueError) as error:
-            error.add_note(f"Raised while setting up {self._kind()} for parameter {name!r}.")
+            error.add_note(f"Raised while setting up {self.kind()} for parameter {name!r}.")
             raise
         if state is None:
             return entry
         try:
-            if state.get("kind", self._kind()) != self._kind():
+            if state.get("kind", self.kind()) != self.kind():
                 raise ValueError(f"it was saved by {state['kind']}")
             if tensors and tuple(state.get("shape", entry.shape)) != entry.shape:
                 raise ValueError(f"it was saved for shape {state['shape']}, not {entry.shape}")
@@ -263,7 +265,7 @@ class PyroOptim:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = error if isinstance(error, ValueError) else repr(error)
             raise ValueError(
-                f"The saved optimizer state of parameter {name!r} does not fit {self._kind()}: "
+                f"The saved optimizer state of parameter {name!r} does not fit {self.kind()}: "
                 f"{reason}. Use the optimizer and the model that it was saved with."
             ) from error
         return entry

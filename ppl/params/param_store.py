@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Iterator, KeysView, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from ppl.params import checkpoint, lazy
+from ppl.ambient import PROCESS, SCOPED_STORE, current_store
+from ppl.params import checkpoint
 from ppl.params.contents import Contents, StoredParam, overwrite
-from ppl.params.declarations import DECLARED, check_declaration
+from ppl.params.declarations import DECLARED, check_declaration, first_start
 from ppl.params.names import (
     module_from_param_with_module_name,
     normalize_param_name,
@@ -51,7 +51,7 @@ class ParamStoreDict(ModuleRegistry):
 
     @property
     def _contents(self) -> Contents:
-        current = _CURRENT.get()  # A store fetched before a scope began shows that scope.
+        current = get_param_store()  # A store fetched before a scope began shows that scope.
         return current._own if self in current._stands_in_for else self._own
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,7 +168,7 @@ class ParamStoreDict(ModuleRegistry):
             self._create(name, initial, constraint)
             return self[name]
         if name in contents.unplaced:
-            start = lazy.evaluate(initial) if callable(initial) else initial
+            start = first_start(name, initial, entry)
             if isinstance(start, Tensor):
                 entry = entry.to(start.device, start.dtype if start.is_floating_point() else None)
             contents.put(name, entry)
@@ -188,7 +188,6 @@ class ParamStoreDict(ModuleRegistry):
         with _CREATION_LOCK:
             if name not in self:
                 self._contents.put(name, StoredParam(leaf, _frozen(constraint)))
-                lazy.remember(initial, leaf)
 
     def get_state(self) -> State:
         """A snapshot of plain data, which ``torch.save`` and a default ``torch.load`` accept."""
@@ -225,7 +224,13 @@ class ParamStoreDict(ModuleRegistry):
         tensors, metadata = checkpoint.read_checkpoint(filename)
         if "store" not in metadata:
             raise ValueError(f"Cannot load {os.fspath(filename)!r}: it holds no parameter store.")
-        install_loaded(self._contents, unpack_state(tensors, metadata["store"]), map_location)
+        self.set_loaded_state(unpack_state(tensors, metadata["store"]), map_location)
+
+    def set_loaded_state(
+        self, state: Mapping[str, Any], map_location: torch.device | str | None = None
+    ) -> None:
+        """Like :meth:`set_state` for a state from a file, which is placed as by :meth:`load`."""
+        install_loaded(self._contents, state, map_location)
 
     @contextmanager
     def scope(self, state: State | None = None) -> Iterator[State]:
@@ -234,7 +239,7 @@ class ParamStoreDict(ModuleRegistry):
         The yielded state is filled on exit. Pass it again to go on with the same parameters.
         """
         private = ParamStoreDict()
-        private._stands_in_for = (self, *self._stands_in_for, _CURRENT.get(), _DEFAULT)
+        private._stands_in_for = (self, *self._stands_in_for, get_param_store(), PROCESS.store)
         if state is None:
             state = {"params": {}, "constraints": {}}
         for name, entry in parse_state(private._own, state).items():
@@ -244,21 +249,20 @@ class ParamStoreDict(ModuleRegistry):
             else:
                 private._own.put(name, entry._replace(leaf=entry.leaf.clone().requires_grad_()))
         private._own.loaded_buffers.update(state.get("buffers", {}))
-        token = _CURRENT.set(private)
+        token = SCOPED_STORE.set(private)
         try:
             yield state
         finally:
-            _CURRENT.reset(token)
+            SCOPED_STORE.reset(token)
             state.update(live_state(private._own))
 
 
-_DEFAULT = ParamStoreDict()
-_CURRENT: ContextVar[ParamStoreDict] = ContextVar("param_store", default=_DEFAULT)
+PROCESS.store = ParamStoreDict()
 
 
 def get_param_store() -> ParamStoreDict:
     """Returns the store of this thread's innermost scope, or else the one the process shares."""
-    return _CURRENT.get()
+    return current_store()
 
 
 def _frozen(constraint: Constraint) -> Constraint:

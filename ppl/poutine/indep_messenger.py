@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.messenger import Messenger, Muted
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 
 __all__ = ["CondIndepStackFrame", "IndepMessenger"]
 

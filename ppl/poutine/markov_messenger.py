@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, cast
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 
 __all__ = ["MarkovMessenger", "markov"]
 

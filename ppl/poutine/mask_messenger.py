@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from ppl.distributions.masking import parameter_of
+from ppl.distributions.validation import Masking
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.observations import as_mask, combine_masks
 from ppl.poutine.runtime import Message
 
 
-class MaskMessenger(Messenger):
+class MaskMessenger(Messenger, Masking):
     """Leaves out each entry where ``mask`` is False: from validation, density and gradient.
 
     The mask broadcasts against batch shapes, and nested masks combine by AND.

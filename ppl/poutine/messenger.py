@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from types import MethodType, TracebackType
 from typing import Any, ClassVar
 
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.ambient import HANDLER_STACK
+from ppl.poutine.runtime import Message
 
 __all__ = ["Messenger", "block_messengers", "make_handler", "unwrap"]
 

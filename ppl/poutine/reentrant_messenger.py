@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import HANDLER_STACK
 
 
 class _Reentry(Messenger):

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.condition_messenger import ConditionMessenger
 from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample
 
 __all__ = ["ReparamMessenger"]

@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.observations import skip_missing
 
 if TYPE_CHECKING:
     from ppl.poutine.indep_messenger import CondIndepStackFrame
-    from ppl.poutine.messenger import Messenger
 
 __all__ = [
     "InferDict",
@@ -30,9 +29,6 @@ Message = dict[str, Any]
 
 InferDict = dict[str, Any]
 """A site's options for inference, such as ``{"enumerate": "parallel"}``."""
-
-# Innermost handler first. A tuple, so that a copied context shares nothing that can change.
-HANDLER_STACK: ContextVar[tuple["Messenger", ...]] = ContextVar("handler_stack", default=())
 
 
 def new_message(

@@ -138,7 +138,7 @@ class SubsampleMessenger(IndepMessenger):
         if use_cuda is not None and device is None:
             device = "cuda" if use_cuda else "cpu"
         super().__init__(name, -1 if size is None else _count(name, "size", size), dim, device)
-        self._is_whole = True
+        self.is_whole = True
         if size is not None:
             self._draw_index(subsample_size, subsample)
         elif subsample_size is not None or subsample is not None:
@@ -170,7 +170,7 @@ class SubsampleMessenger(IndepMessenger):
         msg = new_message("sample", self.name, fn, value=subsample)
         apply_stack(msg)
         self._indices = msg["value"]
-        self._is_whole = msg["value"] is msg["fn"].whole_range
+        self.is_whole = msg["value"] is msg["fn"].whole_range
         self.subsample_size = len(msg["value"])
         if self.subsample_size == 0 < self.size:
             raise ValueError(
@@ -179,7 +179,7 @@ class SubsampleMessenger(IndepMessenger):
             )
 
     def _positions(self) -> Iterable[int]:
-        if self._is_whole:
+        if self.is_whole:
             return range(self.size)
         return self.indices.tolist() if isinstance(self.indices, Tensor) else self.indices
 
@@ -205,7 +205,7 @@ class SubsampleMessenger(IndepMessenger):
                 f"{what} has shape {tuple(value.shape)}, but with event_dim={event_dim}, plate "
                 f"{self.name!r} needs size {self.size} or 1 at dim {dim}."
             )
-        if not self._is_whole:
+        if not self.is_whole:
             msg["value"] = value.index_select(dim, self.indices.to(value.device))
             if hasattr(value, "unconstrained"):
                 msg["value"].unconstrained = value.unconstrained

@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from ppl.ambient import HANDLER_STACK
 from ppl.poutine.messenger import Handled, Messenger
 from ppl.poutine.observations import ONE_DTYPE, is_dtype_error
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample, share_index
 from ppl.poutine.trace_struct import Trace
 

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ppl.ambient import HANDLER_STACK
 from ppl.infer.elbo import ELBO
 from ppl.infer.mcmc.hmc import check_count
 from ppl.infer.posterior import storage
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
-from ppl.poutine.runtime import HANDLER_STACK
 from ppl.poutine.seed_messenger import SeedMessenger
 from ppl.util import user_stacklevel
 from ppl.workflow.approximation import Choices

@@ -166,7 +166,7 @@ class Trainer:
     def _steps(self, count: int) -> Tensor | None:
         svi, schedule = self.svi, self.schedule
         for attempt in range(_MAX_FAILURES):
-            start, skipped = svi.step_count, svi._skipped
+            start, skipped = svi.step_count, svi.skipped_steps
             try:
                 losses = svi.run(
                     count,
@@ -184,9 +184,11 @@ class Trainer:
                 if schedule.failures > _MAX_FAILURES + start // 100:
                     return None
             else:
-                schedule.failures += svi._skipped - skipped
+                schedule.failures += svi.skipped_steps - skipped
                 self._advance_scheduler(losses)
-                is_stuck = svi._skipped - skipped == count and schedule.failures > _MAX_FAILURES
+                is_stuck = (
+                    svi.skipped_steps - skipped == count and schedule.failures > _MAX_FAILURES
+                )
                 return None if is_stuck else losses
         return None
 
@@ -199,7 +201,7 @@ class Trainer:
                 optim.step()
 
     def _anneals(self, first_step: int) -> bool:
-        weight = getattr(self.svi._elbo, "kl_schedule", None)
+        weight = getattr(getattr(self.svi.loss, "__self__", None), "kl_schedule", None)
         return weight is not None and weight(first_step) != weight(self.svi.step_count)
 
     def _improves(self, chunks: Tensor) -> bool:

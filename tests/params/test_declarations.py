@@ -1,6 +1,5 @@
-"""A lazy start is compared with the stored parameter, and no program can tell that it was."""
+"""A start is compared with the stored parameter, and a lazy one is called only once."""
 
-import gc
 import math
 import random
 import types
@@ -14,7 +13,6 @@ import ppl
 from ppl import distributions as dist
 from ppl.distributions import constraints
 from ppl.infer import SVI, JitTrace_ELBO
-from ppl.params import lazy
 
 
 class Network(torch.nn.Module):
@@ -49,9 +47,11 @@ def next_draws():
 
 
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
-def test_lazy_start_of_another_shape_is_reported_at_the_users_line(start):
+def test_loaded_value_of_another_shape_is_reported_at_the_users_line(start, tmp_path):
     first = ppl.param("centres", start(3)).clone()
-    ppl.param("centres", start(3))
+    ppl.get_param_store().save(tmp_path / "store")
+    ppl.clear_param_store()
+    ppl.get_param_store().load(tmp_path / "store")
     ppl.set_rng_seed(1)
     with pytest.warns(UserWarning, match=r"'centres'.*\(5,\).*\(3,\)") as caught:
         assert ppl.param("centres", start(5)).equal(first)
@@ -59,15 +59,6 @@ def test_lazy_start_of_another_shape_is_reported_at_the_users_line(start):
     ppl.set_rng_seed(1)
     assert after == next_draws()
     assert caught[0].filename == __file__
-
-
-def test_loaded_value_is_compared_with_a_lazy_start():
-    ppl.param("centres", torch.zeros(3))
-    state = ppl.get_param_store().get_state()
-    ppl.clear_param_store()
-    ppl.get_param_store().set_state(state)
-    with pytest.warns(UserWarning, match="'centres'"):
-        ppl.param("centres", lambda: torch.zeros(5))
 
 
 @pytest.mark.parametrize("start", [[0.0] * 5, np.zeros(5), 0.0, torch.zeros(3, 1)], ids=repr)
@@ -121,15 +112,6 @@ def test_start_that_works_only_at_first():
 
     declare(torch.ones(4))
     assert declare(None) == 1
-
-
-def test_checks_are_bounded_and_leave_with_their_parameter():
-    for rows in range(1, 30):
-        key = id(ppl.param("level", from_data(torch.ones(rows))).unconstrained())
-    assert len(lazy._CHECKED[key]) < 10
-    ppl.clear_param_store()
-    gc.collect()
-    assert key not in lazy._CHECKED
 
 
 def test_check_for_a_new_batch_size_keeps_the_compiled_steps():

@@ -32,7 +32,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.ambient import AMBIENT_STATE
+from ppl import settings
+from ppl.ambient import HANDLER_STACK, current_store
 from ppl.compiler.errors import CompileError
 from ppl.compiler.state.bytecode import mentions
 from ppl.compiler.state.regions import byte_range, find_regions
@@ -45,6 +46,12 @@ from ppl.compiler.torch_internals import (
     validates_distributions,
 )
 
+_AMBIENT = (
+    current_store,
+    HANDLER_STACK.get,
+    settings.validation_enabled,
+    settings.module_local_params,
+)
 _MAX_OBJECTS = 500_000
 _LARGEST_ARRAY = 2**24  # Bytes. Every call checks an array's contents.
 # Their code does not change, and their globals hold no model's state.
@@ -231,7 +238,7 @@ class Snapshot:
         """Code of ppl's own also leads to the state that its statements read."""
         package = module.partition(".")[0] if isinstance(module, str) else None
         if package == "ppl" and not str(module).startswith("ppl.compiler") and self._is_new("ppl"):
-            for getter in AMBIENT_STATE:
+            for getter in _AMBIENT:
                 self._peek("the parameter store, the handlers or a setting", getter)
         return package in _LIBRARIES
 

@@ -91,7 +91,7 @@ class GuideCall:
         self, draw: "Draw", latent: Latent, transform: Transform | None, mask: Tensor | None
     ) -> Tensor:
         plates = [self.open(plate) for plate in latent.plates]
-        rows = tuple(_rows(plate, latent) for plate in plates if not plate._is_whole)
+        rows = tuple(_rows(plate, latent) for plate in plates if not plate.is_whole)
         value = _inside(plates, draw, Visit(latent, transform, mask, rows))
         self.values[latent.name] = value
         return value

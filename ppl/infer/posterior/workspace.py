@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ppl.ambient import HANDLER_STACK
 from ppl.params import get_param_store
 from ppl.params.state import State
-from ppl.poutine.runtime import HANDLER_STACK
 from ppl.util import get_rng_state, set_rng_seed, set_rng_state
 
 # Samplers take no generator but the process's own, so fits in different threads take turns.

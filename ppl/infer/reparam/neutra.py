@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl import poutine, primitives
+from ppl.ambient import HANDLER_STACK
 from ppl.distributions import Delta
 from ppl.infer.autoguide.call import Visit
 from ppl.infer.autoguide.joint import AutoContinuous
@@ -17,7 +18,7 @@ from ppl.infer.reparam.reparam import Reparam, ReparamMessage, ReparamResult, un
 from ppl.poutine.mask_messenger import MaskMessenger
 from ppl.poutine.messenger import Messenger, block_messengers
 from ppl.poutine.reparam_messenger import ReparamMessenger
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 from ppl.poutine.scale_messenger import ScaleMessenger
 
 

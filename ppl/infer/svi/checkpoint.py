@@ -17,7 +17,6 @@ from ppl.infer.tracing.capture import Capture
 from ppl.optim import PyroOptim
 from ppl.params import encoding, get_param_store
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
-from ppl.params.snapshots import install_loaded
 from ppl.params.state import pack_state, unpack_state
 from ppl.poutine.messenger import unwrap
 from ppl.util import get_rng_state, set_rng_state
@@ -87,7 +86,7 @@ def save_fit(
     store = get_param_store()
     # A module's parameters reach the store only when it runs.
     local = fit.local_tensors() if progress.has_run else fit.module_tensors()
-    if settings.module_local_params() and not fit.optim._needs_closure:
+    if settings.module_local_params() and not fit.optim.needs_closure:
         covered = set(local.values())
         if any(p not in covered and store.param_name(p) is None for p in fit.optim.optim_objs):
             raise ValueError(
@@ -105,7 +104,7 @@ def save_fit(
         "svi": {
             **progress._asdict(),
             "guide_has_run": loaded is not None or fit.guide_has_run(),
-            "optimizer": fit.optim._kind(),
+            "optimizer": fit.optim.kind(),
         },
     }
     write_checkpoint(path, tensors | local, metadata)
@@ -125,9 +124,9 @@ def stage_fit(
                 "or optimizer that saved it."
             )
         record = metadata["svi"]
-        if record["optimizer"] != optim._kind():
+        if record["optimizer"] != optim.kind():
             raise ValueError(
-                f"It was saved with {record['optimizer']}, but this SVI uses {optim._kind()}. To "
+                f"It was saved with {record['optimizer']}, but this SVI uses {optim.kind()}. To "
                 "take only the parameters, use ppl.get_param_store().load()."
             )
         state = unpack_state(tensors, metadata["store"])
@@ -139,14 +138,14 @@ def stage_fit(
             _check_names("has the unknown", (name for name in saved if name not in store))
         store.check_state(state)
         _check_local(fit, local, strict and has_run)
-        install_optim = optim._stage(optim_state)
+        install_optim = optim.stage_state(optim_state)
         rng = _checked_rng_state(encoding.join(metadata["rng"], tensors))
     except ValueError as error:
         raise ValueError(f"Cannot load {path!r}. {error}") from error
 
     def install() -> None:
         _set_local(fit, local)
-        install_loaded(store._contents, state)
+        store.set_loaded_state(state)
         install_optim()
         set_rng_state(rng)
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -19,6 +18,10 @@ from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.svi.stepper import Evaluation, Stepper
 
 T = TypeVar("T")
+_LEAVES_GRADIENTS = (
+    "a trainable tensor that the step does not update gets a gradient, for which an optimizer "
+    "outside SVI may wait"
+)
 File = str | os.PathLike[str]
 
 
@@ -61,10 +64,9 @@ class Step(CompiledFunction):
     hoists = reuses_result = True
     rank = 0
 
-    def __init__(self, svi: Stepper) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         super().__init__()
-        # A proxy, so that dropping the SVI object frees its programs without waiting for the GC.
-        self._svi: Stepper = weakref.proxy(svi)
+        self._stepper = stepper
         # Ctrl-C during native code is raised once the step is committed but not yet counted.
         # Holding it back would slow every step, so the recorded step keeps a count of its own.
         self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
@@ -72,10 +74,13 @@ class Step(CompiledFunction):
 
     def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
         """Takes one step. The next one may overwrite the returned loss."""
-        svi = self._svi
-        svi._begin_step(args, kwargs)
+        stepper = self._stepper
+        stepper.begin_step(args, kwargs)
+        if compiled and stepper.outside.want_gradients:
+            self.refuse(_LEAVES_GRADIENTS, strict)
+            compiled = False
         if not compiled:
-            return svi._complete(svi._evaluate(args, kwargs), args, kwargs)
+            return stepper.complete(stepper.evaluate(args, kwargs), args, kwargs)
         try:
             result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
             if isinstance(result, Tensor):
@@ -84,7 +89,7 @@ class Step(CompiledFunction):
         except NotFinite as stop:
             if self.report.compilations == 0:
                 self.refuse(str(stop))
-            return svi._complete(stop.evaluation, args, kwargs)
+            return stepper.complete(stop.evaluation, args, kwargs)
         except KeyboardInterrupt:
             self._count(int(self._updates) - self._counted)
             raise
@@ -92,8 +97,8 @@ class Step(CompiledFunction):
             return result.loss
         loss, params, grads = result
         with DeferInterrupt():
-            svi._update(params, grads, partial(svi._again, args, kwargs))
-            svi._count(1)
+            stepper.update(params, grads, partial(stepper.again, args, kwargs))
+            stepper.count(1)
         return loss
 
     def take_some(
@@ -136,9 +141,9 @@ class Step(CompiledFunction):
 
         Fewer than ``limit``, or None, means that the next one is for :meth:`take`.
         """
-        svi = self._svi
-        svi._begin_step(args, kwargs)
-        if not (self.report.compiled and svi.optim.recordable):
+        stepper = self._stepper
+        stepper.begin_step(args, kwargs)
+        if not (self.report.compiled and stepper.optim.recordable):
             return None
         with self.lock:
             try:
@@ -151,17 +156,20 @@ class Step(CompiledFunction):
             with DeferInterrupt():
                 losses = self.run(call, limit, weights)
                 self._count(len(losses))
-        if len(losses) and svi._elbo is not None:
-            svi._elbo.set_step(svi.step_count - 1)
+        if len(losses) and stepper.elbo is not None:
+            stepper.elbo.set_step(stepper.step_count - 1)
         return losses
 
     def _count(self, steps: int) -> None:
-        self._svi.step_count, self._counted = self._svi.step_count + steps, self._counted + steps
-        self._svi._has_run = True
+        self._stepper.step_count, self._counted = (
+            self._stepper.step_count + steps,
+            self._counted + steps,
+        )
+        self._stepper.has_run = True
 
     def _kl_weights(self, steps: int) -> list[Tensor] | None:
         """The schedule's next weights, if there is one; None if any is not valid."""
-        elbo, first = self._svi._elbo, self._svi.step_count
+        elbo, first = self._stepper.elbo, self._stepper.step_count
         if elbo is None or (schedule := elbo.kl_schedule) is None:
             return []
         weights = [float(schedule(step)) for step in range(first, first + steps)]
@@ -170,52 +178,49 @@ class Step(CompiledFunction):
         return [torch.tensor(weights, dtype=torch.float64, device="cpu")]
 
     def feeds(self) -> Sequence[Tensor]:
-        elbo = self._svi._elbo
+        elbo = self._stepper.elbo
         return () if elbo is None or elbo.kl_schedule is None else [elbo.current_kl_weight]
 
     def context(self) -> list[object]:
-        svi = self._svi
+        stepper = self._stepper
         return [
-            svi.model,
-            svi.guide,
-            svi._differentiable_loss,
-            svi.loss_and_grads,
+            stepper.model,
+            stepper.guide,
+            stepper.differentiable_loss,
+            stepper.loss_and_grads,
             *self._written(),
         ]
 
     def _written(self) -> list[object]:
         """What :meth:`_use` writes to."""
-        return [self._svi.optim if self._svi.optim.recordable else None, self._updates]
+        return [self._stepper.optim if self._stepper.optim.recordable else None, self._updates]
 
     def function(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._obstacle is not None:
             raise CompileError(self._obstacle)
-        return self._use(self._svi._gradients(args, kwargs, recorded=True))
+        return self._use(self._stepper.gradients(args, kwargs, recorded=True))
 
     def _use(self, evaluation: Evaluation) -> Any:
         """The rest of a recorded step."""
-        svi = self._svi
-        if svi._leaves_gradients:
-            raise CompileError(
-                "a trainable tensor that is not declared gets a gradient, for which an optimizer "
-                "outside SVI may wait"
-            )
+        stepper = self._stepper
+        if stepper.outside.want_gradients:
+            raise CompileError(_LEAVES_GRADIENTS)
         loss, params, grads = evaluation.loss.detach(), evaluation.params, evaluation.grads
         if loss.dim():
             raise CompileError("the loss is a tuple")
         require_finite(evaluation)
-        if not svi.optim.recordable:
+        if not stepper.optim.recordable:
             return loss, params, grads
         with DeferInterrupt():
-            svi.optim.update(params, grads)
+            stepper.optim.update(params, grads)
             self._updates.add_(1)
         return loss
 
     def eager(self, args: Args, kwargs: Kwargs) -> Any:
-        return self.finish(self._svi._evaluate(args, kwargs), args, kwargs)
+        return self.finish(self._stepper.evaluate(args, kwargs), args, kwargs)
 
     def start(self, args: Args, kwargs: Kwargs) -> Evaluation:
-        evaluation = self._svi._evaluate(args, kwargs, survey=True)
+        evaluation = self._stepper.evaluate(args, kwargs, survey=True)
         self._obstacle = _foreign_device(evaluation, args, kwargs)
         self._get_ready(evaluation)
         return evaluation
@@ -224,11 +229,12 @@ class Step(CompiledFunction):
         """Sets up what :meth:`_use` needs, or raises if this step cannot be recorded."""
         if not evaluation.is_finite():
             raise NotFinite(evaluation)
-        if self._svi.optim.recordable:
-            self._svi.optim.prepare(evaluation.params)
+        if self._stepper.optim.recordable:
+            self._stepper.optim.prepare(evaluation.params)
 
     def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> Any:
-        return _Done(self._svi._complete(started, args, kwargs))
+        return _Done(self._stepper.complete(started, args, kwargs))
 
     def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
-        return True  # ``start`` stops short of the update.
+        # ``start`` stops short of the update, but a native step would not fill an outside ``grad``.
+        return not self._stepper.outside.leaves

@@ -1,9 +1,8 @@
 """Explains a step that went wrong: non-finite numbers, or tensors that nothing trains."""
 
 import cmath
-import gc
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from torch import Tensor
 from ppl import settings
 from ppl.common.messages import listing
 from ppl.distributions.masking import masked_log_prob
-from ppl.optim import PyroOptim
-from ppl.params import get_param_store
 from ppl.poutine.runtime import Message
 
 
@@ -87,36 +84,3 @@ def outside_leaves(loss: Tensor, sites: Sequence[Message], own: Iterable[Tensor]
         pending.extend(child for child, _ in node.next_functions)
     known = set(own)
     return [leaf for leaf in leaves if leaf not in known]
-
-
-def survey_leaves(leaves: Sequence[Tensor], declared: Container[str]) -> tuple[bool, list[str]]:
-    """Whether any of ``leaves`` is not frozen, and a description of each forgotten one.
-
-    A leaf that was ``declared`` is not forgotten: hiding it with ``poutine.block`` freezes it.
-    """
-    if not leaves:
-        return False, []
-    by_torch: set[Tensor] = set()
-    by_ppl: set[Tensor] = set()
-    labels: dict[Tensor, str] = {}
-    for found in gc.get_objects():
-        kind = type(found)  # isinstance() would read __class__, which wakes lazy objects.
-        if issubclass(kind, torch.nn.Module):
-            for name, param in vars(found).get("_parameters", {}).items():
-                labels[param] = f"{kind.__name__}.{name}"
-        elif issubclass(kind, torch.optim.Optimizer):
-            for group in vars(found).get("param_groups", ()):
-                by_torch.update(group["params"])
-        elif issubclass(kind, PyroOptim) and "_params" in vars(found):
-            by_ppl.update(found.optim_objs)
-    forgotten = []
-    for leaf in leaves:
-        name = get_param_store().param_name(leaf)
-        if leaf in by_torch or leaf in by_ppl or name in declared:
-            continue
-        if name is None:
-            forgotten.append(f"{labels.get(leaf, 'a tensor')} of shape {tuple(leaf.shape)}")
-        else:
-            forgotten.append(f"{name!r} (declared only outside the model and guide)")
-    names = map(get_param_store().param_name, leaves)
-    return not (by_torch.isdisjoint(leaves) and all(name in declared for name in names)), forgotten

@@ -15,10 +15,12 @@ from ppl.common.interrupts import DeferInterrupt
 from ppl.common.messages import check_count
 from ppl.compiler import Report
 from ppl.compiler.run.function import Args, Kwargs
+from ppl.compiler.state.snapshot import Opaque
 from ppl.infer import ranks
 from ppl.infer.elbo import ELBO
 from ppl.infer.svi import checkpoint, epochs
 from ppl.infer.svi.distributed.parallel_step import ParallelStep
+from ppl.infer.svi.outside import OutsideTensors
 from ppl.infer.svi.run import RunOptions, Training
 from ppl.infer.svi.step import Step
 from ppl.infer.svi.stepper import Stepper, as_tensor
@@ -42,7 +44,20 @@ class EpochsResult(SVIResult):
     """The mean of ``losses`` over each epoch that took a step."""
 
 
-class SVI(Stepper):
+class _Part:
+    """An attribute of ``SVI`` that its stepper holds."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, svi: "SVI | None", owner: type | None = None) -> Any:
+        return self if svi is None else getattr(svi._stepper, self._name)
+
+    def __set__(self, svi: "SVI", value: object) -> None:
+        setattr(svi._stepper, self._name, value)
+
+
+class SVI(Opaque):
     """Fits the parameters of ``model`` and ``guide`` by gradient steps on ``loss``.
 
     :param optim: an optimizer or scheduler from :mod:`ppl.optim`.
@@ -54,6 +69,10 @@ class SVI(Stepper):
         of which estimates the whole loss from its own shard. All ranks must then make the same
         calls of ``step``, ``run``, ``run_epochs`` and ``load``.
     """
+
+    model, guide, optim, loss, loss_and_grads = (_Part() for _ in range(5))
+    step_count = _Part()
+    """The number of steps taken, including any whose update was skipped."""
 
     def __init__(
         self,
@@ -75,9 +94,9 @@ class SVI(Stepper):
                 FutureWarning,
                 stacklevel=2,
             )
-        super().__init__(model, guide, optim, loss, loss_and_grads)
+        self._stepper = Stepper(model, guide, optim, loss, loss_and_grads)
         self._is_jit = isinstance(loss, ELBO) and loss.jit
-        self._kind_of_step = ParallelStep if distributed else Step
+        self._is_distributed = distributed
         if distributed:
             ranks.join()
 
@@ -171,10 +190,10 @@ class SVI(Stepper):
 
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
         """Returns an estimate of the loss, without gradients. Arguments go to model and guide."""
-        self._finish_loading(args, kwargs)
+        self._stepper.finish_loading(args, kwargs)
         with torch.no_grad():
             loss = as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
-        self._has_run = True
+        self._stepper.has_run = True
         return _as_number(loss)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -184,8 +203,8 @@ class SVI(Stepper):
         """
         if self._step.rank:
             return
-        progress = checkpoint.Progress(self.step_count, self._has_run)
-        checkpoint.save_fit(path, self._fit(), progress, self._loaded)
+        progress = checkpoint.Progress(self.step_count, self._stepper.has_run)
+        checkpoint.save_fit(path, self._stepper.fit(), progress, self._stepper.loaded)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
         """Restores what :meth:`save` wrote, before or after the first call of the guide.
@@ -196,23 +215,48 @@ class SVI(Stepper):
         :param strict: requires the file and the program to have the same parameters by name.
         """
         # Clearing the store makes a program set itself up again.
-        has_run = self._has_run and bool(len(get_param_store()) or self._fit().local_tensors())
-        stage = partial(checkpoint.stage_fit, fit=self._fit(), has_run=has_run, strict=strict)
+        has_run = self._stepper.has_run and bool(
+            len(get_param_store()) or self._stepper.fit().local_tensors()
+        )
+        stage = partial(
+            checkpoint.stage_fit, fit=self._stepper.fit(), has_run=has_run, strict=strict
+        )
         with self._step.failing_together():
             progress, loaded, install = self._step.read(path, stage)
         with DeferInterrupt():
             install()
-            self.step_count, self._has_run, self._loaded = progress.steps, has_run, loaded
-        if self._elbo is not None:
-            self._elbo.set_step(max(self.step_count - 1, 0))
+            self.step_count, self._stepper.has_run, self._stepper.loaded = (
+                progress.steps,
+                has_run,
+                loaded,
+            )
+        if self._stepper.elbo is not None:
+            self._stepper.elbo.set_step(max(self.step_count - 1, 0))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy compiles its own code, for its own parameters.
         return {k: value for k, value in vars(self).items() if k != "_step"}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stepper" not in state:  # Release 0.1 kept the stepper's fields here.
+            state["_stepper"] = stepper = Stepper.__new__(Stepper)
+            vars(stepper).update(
+                {k.lstrip("_"): x for k, x in state.items()}, outside=OutsideTensors()
+            )
+            state = {k: state[k] for k in ("_stepper", "_is_jit", "_is_distributed")}
+        vars(self).update(state)
+
+    def recorded_parts(self) -> Iterable[object]:
+        return [self._stepper]
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many updates were left out, because the loss or a gradient was not finite."""
+        return self._stepper.skipped
+
     @cached_property
     def _step(self) -> Step:
-        return self._kind_of_step(self)
+        return (ParallelStep if self._is_distributed else Step)(self._stepper)
 
     def _longest(self, count: int) -> int:
         return max(self._step.share("skipping batches", count))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ppl.ambient import HANDLER_STACK
 from ppl.infer.tracing.branching import Brancher, SharedMinibatches
 from ppl.infer.tracing.checks import check_model_guide_match, check_site_shape
 from ppl.infer.tracing.dim_audit import DimAudit
@@ -19,7 +20,7 @@ from ppl.poutine.enum_messenger import EnumMessenger, enumeration_strategy
 from ppl.poutine.escape_messenger import EscapeMessenger
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.replay_messenger import ReplayMessenger
-from ppl.poutine.runtime import HANDLER_STACK, Message
+from ppl.poutine.runtime import Message
 from ppl.poutine.trace_messenger import TraceMessenger, explain_failure
 from ppl.poutine.trace_struct import Trace
 from ppl.poutine.util import site_is_subsample

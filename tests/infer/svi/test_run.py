@@ -401,9 +401,9 @@ def test_tensor_of_another_optimizer_keeps_its_gradient():
 def test_tensor_that_is_trained_by_hand_keeps_its_gradient_until_it_is_frozen():
     shift = torch.zeros((), requires_grad=True)
     svi = SVI(lambda: level_model(DATA - shift), no_guide, optim.SGD(lr=0.0), JitTrace_ELBO())
-    with pytest.warns(UserWarning, match="no optimizer holds"):
-        svi.step()
     svi.step()
+    with pytest.warns(UserWarning, match="no optimizer has updated"):
+        svi.step()
     assert shift.grad == -2 * DATA.sum()
     shift.requires_grad_(False)
     svi.step()
@@ -486,3 +486,20 @@ def test_bad_options(options, name):
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=name):
         SVI(level_model, no_guide, optim.Adam(), Trace_ELBO()).run(**options)
     assert not parameters()
+
+
+def test_blocked_parameter_of_a_torch_optimizer_keeps_its_gradient():
+    shift = ppl.param("shift", torch.tensor(0.0)).unconstrained()
+    theirs = torch.optim.SGD([shift], lr=0.0)
+
+    def model():
+        with ppl.poutine.block():
+            offset = ppl.param("shift")
+        level_model(DATA - offset)
+
+    svi = SVI(model, no_guide, optim.SGD(lr=0.0), JitTrace_ELBO())
+    for _ in range(3):
+        theirs.zero_grad(set_to_none=False)
+        svi.step()
+        assert shift.grad == -DATA.sum()
+        theirs.step()

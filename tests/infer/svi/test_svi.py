@@ -260,6 +260,7 @@ def network_model(net):
 @pytest.mark.parametrize("elbo", [Trace_ELBO, DoubledGradient])
 def test_forgotten_module_is_reported_once(elbo):
     svi = sgd(network_model(torch.nn.Linear(1, 1)), loss=elbo())
+    svi.step()
     with pytest.warns(UserWarning, match=r"Linear\.weight.*ppl\.module"):
         svi.step()
     svi.step()
@@ -268,7 +269,7 @@ def test_forgotten_module_is_reported_once(elbo):
 def test_module_registered_outside_the_model_is_reported():
     net = ppl.module("net", torch.nn.Linear(1, 1))
     with pytest.warns(UserWarning, match=r"net\$\$\$weight.*outside the model"):
-        sgd(network_model(net)).step()
+        sgd(network_model(net)).run(2, progress_bar=False)
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Linear, PyroModule[torch.nn.Linear]])

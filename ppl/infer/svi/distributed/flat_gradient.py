@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppl.compiler.state.snapshot import Opaque
 from ppl.infer.svi.stepper import Evaluation
+from ppl.infer.tracing.sites import is_subsampled
 from ppl.optim.rules import real_dense
 
 _CHECKSUM_BITS = 16
@@ -20,11 +21,12 @@ class SumOverflow(Exception):
     """The ranks' shares are finite, but their sum is not."""
 
 
-class RowWeights(NamedTuple):
-    """A rank counts for its minibatch's size in ``plate``, over the ``usual`` size."""
-
-    plate: str
-    usual: float
+def batch_plate(evaluation: Evaluation) -> tuple[str, int] | None:
+    """The name and declared size of the one plate that scales a minibatch of data up, if any."""
+    sites = (site for site in evaluation.capture.sites if site["is_observed"])
+    frames = (frame for site in sites for frame in site["cond_indep_stack"])
+    plates = {(frame.name, frame.full_size) for frame in frames if is_subsampled(frame)}
+    return plates.pop() if len(plates) == 1 else None
 
 
 class Totals(NamedTuple):
@@ -38,14 +40,14 @@ class Totals(NamedTuple):
 
 class FlatGradient(Opaque):
     """Holds the weighted gradients of ``leaves``, a flag for each, the weighted loss, the weight,
-    an alarm and the bits of a checksum.
+    an alarm and the bits of a checksum. A rank weighs as much as its share of ``plate``'s rows.
     """
 
     def __init__(
-        self, names: dict[Tensor, str], loss: Tensor, weights: RowWeights | None, ranks: int
+        self, names: dict[Tensor, str], loss: Tensor, plate: tuple[str, int] | None, ranks: int
     ) -> None:
         self.names, self.leaves, self.loss_shape = names, list(names), loss.shape
-        self._weights, self._ranks = weights, ranks
+        self._plate, self._ranks = plate, ranks
         real = [real_dense(leaf.detach()) for leaf in self.leaves] or [loss]
         self._sizes = [part.numel() for part in real[: len(names)]]
         dtype = reduce(torch.promote_types, [part.dtype for part in real], torch.float32)
@@ -59,7 +61,7 @@ class FlatGradient(Opaque):
         self.is_on_cpu = all(tensor.is_cpu for tensor in (loss, *self.leaves))
 
     def recorded_parts(self) -> Iterable[object]:
-        return self.posted, self._weights, *self.leaves
+        return self.posted, self._plate, *self.leaves
 
     def covers(self, evaluation: Evaluation) -> bool:
         """Whether there is a place for all of ``evaluation``."""
@@ -81,8 +83,8 @@ class FlatGradient(Opaque):
 
     def _weight(self, evaluation: Evaluation) -> float:
         for site in evaluation.capture.sites:
-            if self._weights is not None and site["name"] == self._weights.plate:
-                return len(site["value"]) / self._weights.usual
+            if self._plate is not None and site["name"] == self._plate[0]:
+                return len(site["value"]) / self._plate[1]
         return 1.0
 
     def exchange(self, alarm: bool, checksum: int = 0) -> Totals:

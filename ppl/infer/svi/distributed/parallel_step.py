@@ -41,11 +41,11 @@ class ParallelStep(Step):
 
     hoists = False  # A program returns to Python after each step.
 
-    def __init__(self, svi: Stepper) -> None:
-        super().__init__(svi)
+    def __init__(self, stepper: Stepper) -> None:
+        super().__init__(stepper)
         self.team = Team()
         self.rank = self.team.rank
-        self._update = _Update(self._svi, self.team)
+        self._update = _Update(self._stepper, self.team)
         self._steps = 0
 
     def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
@@ -91,8 +91,8 @@ class ParallelStep(Step):
         return [self.team.flat]
 
     def _get_ready(self, evaluation: Evaluation) -> None:
-        if self._svi._leaves_gradients:
-            self._svi._next_survey = 0  # The next step looks whether it has been mended.
+        if self._stepper.outside.want_gradients:
+            self._stepper.outside.next_survey = 0  # The next step looks whether it has been mended.
             raise ValueError(
                 "The loss depends on a trainable tensor that is not declared, perhaps for an "
                 "optimizer outside SVI, and distributed=True would not average its gradient. "
@@ -118,9 +118,9 @@ class ParallelStep(Step):
         A rank that has no batch is idle. It may pass an earlier one, from which to learn the
         parameters, or else None for ``args``. If all are idle, there is no step and no loss.
         """
-        svi, team = self._svi, self.team
+        stepper, team = self._stepper, self.team
         if args is not None:
-            svi._begin_step(args, kwargs)
+            stepper.begin_step(args, kwargs)
         key = _draw_key()
         is_checked = self._steps % _STEPS_BETWEEN_CHECKSUMS == 1
         for _ in range(_MAX_AGREEMENTS):
@@ -135,20 +135,20 @@ class ParallelStep(Step):
                         return []
                     faults = [f"On rank {r}: {x}" for r, x in enumerate(details) if x is not None]
                     fault = faults[0] if faults else self._apply(totals, compiled, args, kwargs)
-                    svi._count(1)
+                    stepper.count(1)
                     self._steps += 1
                     if totals.drifted:
                         parameter_sync.reconcile(team)
                     break
             # The gradients were taken at each rank's own initial values, so the step starts again.
-            parameter_sync.settle(svi, team, found, args or (), kwargs)
+            parameter_sync.settle(stepper, team, found, args or (), kwargs)
         else:
             raise ValueError(
                 "The model or guide makes new parameters at every call, so the ranks can never "
                 "agree on them. Build modules once, outside of both."
             )
         if fault:
-            svi._warn_of_skip(fault)
+            stepper.warn_of_skip(fault)
         return totals.loss
 
     def _as_losses(self, steps: list[list[float]]) -> Tensor:
@@ -164,7 +164,7 @@ class ParallelStep(Step):
         Its noise comes from a stream of its own, so the global one stays the same on all ranks:
         seeding them alike is harmless, and rank 0's checkpoint serves any number of them.
         """
-        svi, flat, generator = self._svi, self.team.flat, torch.default_generator
+        stepper, flat, generator = self._stepper, self.team.flat, torch.default_generator
         if args is None:
             if flat is not None:
                 flat.posted.zero_()
@@ -175,7 +175,7 @@ class ParallelStep(Step):
             # Seeding every device is slow.
             (generator.manual_seed if flat and flat.is_on_cpu else torch.manual_seed)(seed)
             if flat is None:
-                with svi._fit().preserved():
+                with stepper.fit().preserved():
                     self.eager(args, kwargs)
             elif compiled:
                 self(args, kwargs, strict)
@@ -189,7 +189,7 @@ class ParallelStep(Step):
             flat.post(stop.evaluation)
             if compiled and self.report.compilations == 0:
                 self.refuse(str(stop))
-            return svi._explain_skip(stop.evaluation, args, kwargs), None
+            return stepper.explain_skip(stop.evaluation, args, kwargs), None
         finally:
             generator.set_state(state)
 
@@ -197,12 +197,12 @@ class ParallelStep(Step):
         """Updates the parameters, or says why not."""
         try:
             # Native and eager updates round differently, so this must not depend on the rank.
-            if compiled and self._svi.optim.recordable and self.team.agreed.is_on_cpu:
+            if compiled and self._stepper.optim.recordable and self.team.agreed.is_on_cpu:
                 self._update((totals.used,), {}, False)
             else:
                 self.team.agreed.require_finite()
                 again = partial(self._again, args, kwargs, compiled)
-                self._svi._update(*self.team.agreed.averages(totals.used), again)
+                self._stepper.update(*self.team.agreed.averages(totals.used), again)
         except SumOverflow:
             return "The sum over ranks overflows."
         return ""
@@ -220,22 +220,22 @@ class ParallelStep(Step):
 class _Update(CompiledFunction):
     """Applies the averaged gradient to the parameters that its argument flags as used."""
 
-    def __init__(self, svi: Stepper, team: Team) -> None:
+    def __init__(self, stepper: Stepper, team: Team) -> None:
         super().__init__()
-        self._svi, self._team = svi, team
+        self._stepper, self._team = stepper, team
 
     def context(self) -> list[object]:
-        return [self._svi.optim, self._team.flat]
+        return [self._stepper.optim, self._team.flat]
 
     def function(self, /, *used: Any, **_: Any) -> Tensor:
         flat = self._team.agreed
         flat.require_finite()
-        self._svi.optim.update(*flat.averages(*used))
+        self._stepper.optim.update(*flat.averages(*used))
         return flat.posted.new_zeros(())  # One tensor is the cheapest result to hand back.
 
     def start(self, args: Args, kwargs: Kwargs) -> None:
         self._team.agreed.require_finite()
-        self._svi.optim.prepare(self._team.agreed.averages(*args)[0])
+        self._stepper.optim.prepare(self._team.agreed.averages(*args)[0])
 
     def finish(self, started: None, args: Args, kwargs: Kwargs) -> Tensor:
         return self.function(*args)

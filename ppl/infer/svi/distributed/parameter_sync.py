@@ -17,7 +17,7 @@ from ppl.infer import ranks
 from ppl.infer.ranks import RankError
 from ppl.infer.svi.distributed import shards
 from ppl.infer.svi.distributed.coordinator import Team
-from ppl.infer.svi.distributed.flat_gradient import FlatGradient
+from ppl.infer.svi.distributed.flat_gradient import FlatGradient, batch_plate
 from ppl.infer.svi.stepper import Evaluation, Stepper
 from ppl.params import get_param_store
 
@@ -32,7 +32,9 @@ class _Terms(NamedTuple):
     setup: str
 
 
-def settle(svi: Stepper, team: Team, found: Evaluation | None, args: Args, kwargs: Kwargs) -> None:
+def settle(
+    stepper: Stepper, team: Team, found: Evaluation | None, args: Args, kwargs: Kwargs
+) -> None:
     """Adds the parameters of ``found``, at rank 0's values. It is None on a rank with none."""
     names = {} if team.flat is None else team.flat.names
     if found is not None:
@@ -41,18 +43,20 @@ def settle(svi: Stepper, team: Team, found: Evaluation | None, args: Args, kwarg
         names = {leaf: name for leaf, name in names.items() if name not in replaced} | declared
         names = dict(sorted(names.items(), key=lambda pair: pair[1]))
     with DeferInterrupt():
-        _compare(team.share("comparing parameters", _terms(svi, names, found)))
+        _compare(team.share("comparing parameters", _terms(stepper, names, found)))
         assert found is not None  # Some rank has, and the terms tell.
         leaves = list(names)
         _overwrite(leaves, team.from_first(leaves))
     share = partial(team.share, "comparing shards")
-    weights = shards.inspect_shards(svi._fit(), leaves, args, kwargs, share)
+    shards.inspect_shards(stepper.fit(), leaves, args, kwargs, share)
     with DeferInterrupt():
-        share()  # If a rank has stopped, it talks to the others without the new vector.
-        team.flat = FlatGradient(names, found.loss.detach(), weights, team.size)
+        # If a rank has stopped, it talks to the others without the new vector.
+        plate, *others = share(batch_plate(found))
+        plate = plate if all(other == plate for other in others) else None
+        team.flat = FlatGradient(names, found.loss.detach(), plate, team.size)
 
 
-def _terms(svi: Stepper, names: dict[Tensor, str], found: Evaluation | None) -> _Terms:
+def _terms(stepper: Stepper, names: dict[Tensor, str], found: Evaluation | None) -> _Terms:
     constraints = get_param_store().get_state()["constraints"]
     params: dict[str, list[str]] = {}
     for leaf, name in names.items():
@@ -61,10 +65,10 @@ def _terms(svi: Stepper, names: dict[Tensor, str], found: Evaluation | None) -> 
         params.setdefault(name, []).append(facts.strip())
     if found is None:
         return _Terms(params, "has no batch, or did not make its parameters anew")
-    loss = "a function" if svi._elbo is None else type(svi._elbo).__name__
+    loss = "a function" if stepper.elbo is None else type(stepper.elbo).__name__
     return _Terms(
         params,
-        f"is at step {svi.step_count}, with {svi.optim._kind()} and {found.loss.numel()} loss "
+        f"is at step {stepper.step_count}, with {stepper.optim.kind()} and {found.loss.numel()} loss "
         f"from {loss}",
     )
 

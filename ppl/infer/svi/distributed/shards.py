@@ -18,7 +18,6 @@ from ppl import poutine
 from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
 from ppl.infer.svi.checkpoint import Fit
-from ppl.infer.svi.distributed.flat_gradient import RowWeights
 from ppl.ops.dependence import DependenceTracker
 from ppl.params import get_param_store
 from ppl.poutine.messenger import Messenger
@@ -57,8 +56,8 @@ class _NameIndices(Messenger):
 
 def inspect_shards(
     fit: Fit, leaves: list[Tensor], args: Args, kwargs: Kwargs, share: Callable[[Any], list[Any]]
-) -> RowWeights | None:
-    """Refuses latents that only one rank's rows explain, and finds how to weigh the ranks.
+) -> None:
+    """Refuses latents that only one rank's rows explain.
 
     :param share: gives every rank's value, as ``all_gather`` does.
     """
@@ -102,7 +101,6 @@ def inspect_shards(
             stacklevel=user_stacklevel(),
         )
     _warn_if_unscaled(data, latents.values(), own.batches.keys())
-    return _row_weights(summaries)
 
 
 def _alike(found: list[dict[tuple[str, str], Any]]) -> list[tuple[str, str]]:
@@ -226,16 +224,3 @@ def _warn_if_unscaled(
             "of all ranks, as in ppl.plate('rows', total, subsample=shard).",
             stacklevel=user_stacklevel(),
         )
-
-
-def _row_weights(summaries: Sequence[_Summary]) -> RowWeights | None:
-    """Weights apply if all that differs lies in one plate, which all ranks give the same size."""
-    sites, batches = summaries[0]
-    data = [site for name, site in sites.items() if _differs(name, summaries)]
-    plates = [plate for plate in batches if all(plate in site.plates for site in data)]
-    if len(plates) != 1:
-        return None
-    rows, sizes = zip(*(s.batches.get(plates[0], (0, 0)) for s in summaries), strict=True)
-    return (
-        RowWeights(plates[0], sum(rows) / len(rows)) if len(set(sizes)) == 1 and all(rows) else None
-    )
