@@ -40,6 +40,11 @@ class Empirical(TorchDistribution):
         )
 
     @property
+    def samples(self) -> Tensor:
+        """The draws, as they were given."""
+        return self._samples
+
+    @property
     def log_weights(self) -> Tensor:
         """The log weights as given, not normalised."""
         return self._log_weights

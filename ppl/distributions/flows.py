@@ -1,6 +1,5 @@
 """Normalising flows from the optional package ``zuko``, as distributions for ``ppl.sample``."""
 
-import importlib
 import sys
 from functools import cache
 from types import ModuleType
@@ -9,6 +8,7 @@ from typing import Any
 import torch.distributions as td
 from torch import Size, Tensor
 
+from ppl.common.optional import import_extra
 from ppl.distributions import constraints
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
 
@@ -21,12 +21,7 @@ def import_zuko() -> ModuleType:
     # If zuko came first, the earlier setting is lost, and torch's default stands in for it.
     validate = __debug__ if "zuko" in sys.modules else td.Distribution._validate_args
     arg_constraints = vars(td.Distribution)["arg_constraints"]
-    try:
-        zuko = importlib.import_module("zuko")
-    except ImportError as error:
-        raise ImportError(
-            'Flows need zuko. In a clone of ppl, run: pip install ".[flows]"'
-        ) from error
+    zuko = import_extra("zuko", "flows")
     td.Distribution.set_default_validate_args(validate)
     td.Distribution.arg_constraints = arg_constraints  # type: ignore[method-assign]
     for member in vars(zuko.distributions).values():

@@ -15,7 +15,7 @@ from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
 from ppl.distributions.transformed import TransformedDistribution
 from ppl.distributions.transforms import CorrMatrixCholeskyTransform, LowerCholeskyAffine
-from ppl.distributions.validation import check_parameter, describe_invalid, holds
+from ppl.distributions.validation import OutOfBounds, check_parameter, describe_invalid, holds
 
 # ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
 
@@ -75,7 +75,7 @@ class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
         """The Cholesky factor, whose existence is also the check of positive definiteness."""
         tril, failed = torch.linalg.cholesky_ex(matrix)
         if not holds(valid := failed == 0):
-            raise ValueError(
+            raise OutOfBounds(
                 f"Expected parameter {name} of {type(self).__name__} to be positive definite, but "
                 f"{describe_invalid(matrix, valid, 2)}. If rounding is the cause, add a small "
                 "number to the diagonal or use float64."

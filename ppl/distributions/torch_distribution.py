@@ -274,6 +274,11 @@ class MaskedDistribution(_Wrapper):
         self._mask = mask
         super().__init__(base_dist, base_dist.batch_shape)
 
+    @property
+    def counted(self) -> Tensor | bool:
+        """The mask: which entries count. The name ``mask`` belongs to the method that adds one."""
+        return self._mask
+
     def expand(self, batch_shape: Shape, _instance: Any = None) -> "MaskedDistribution":
         new = self._get_checked_instance(MaskedDistribution, _instance)
         MaskedDistribution.__init__(new, self.base_dist.expand(batch_shape), self._mask)

@@ -24,6 +24,18 @@ _IF_MASKED = (
 POSTPONED: Any = "postponed"
 
 
+class OutOfBounds(ValueError):
+    """A parameter or a value breaks its constraint. Other numbers of the same shapes may do."""
+
+
+def is_out_of_bounds(error: BaseException) -> bool:
+    """Whether an error only says that a distribution or a factorisation got invalid numbers."""
+    # Torch's own distributions have no type for this, but end both their messages alike.
+    return isinstance(error, OutOfBounds | torch.linalg.LinAlgError) or (
+        type(error) is ValueError and "but found invalid values:" in str(error)
+    )
+
+
 class Masking:
     """The base of handlers whose ``mask`` hides entries of the distributions built inside them."""
 
@@ -61,10 +73,10 @@ def holds(valid: Tensor | bool) -> bool:
 
 
 def check_parameter(owner: object, name: str, value: Tensor | float, rule: Constraint) -> None:
-    """Raises ``ValueError`` unless ``value`` satisfies ``rule``."""
+    """Raises :class:`OutOfBounds` unless ``value`` satisfies ``rule``."""
     valid = rule.check(value)
     if not holds(valid):
-        raise ValueError(
+        raise OutOfBounds(
             f"Expected parameter {name} of {type(owner).__name__} to satisfy the constraint "
             f"{rule}, but {describe_invalid(value, valid, rule.event_dim)}."
             + (_IF_MASKED if isinstance(valid, Tensor) and valid.any() else "")
@@ -94,10 +106,10 @@ def may_be_padding(value: Tensor | float, valid: Tensor | bool) -> bool:
 
 
 def check_value(owner: object, value: Tensor, support: Constraint) -> None:
-    """Raises ``ValueError`` unless ``value`` lies in ``support``."""
+    """Raises :class:`OutOfBounds` unless ``value`` lies in ``support``."""
     valid = support.check(value)
     if not holds(valid):
-        raise ValueError(
+        raise OutOfBounds(
             f"Expected value argument to be within the support {support} of "
             f"{type(owner).__name__}, but {describe_invalid(value, valid, support.event_dim)}."
         )

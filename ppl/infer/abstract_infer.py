@@ -152,6 +152,6 @@ class Marginals:
     def support(self, flatten: bool = False) -> dict[str, Tensor]:
         """Each site's draws, without their weights. ``flatten`` merges the chains."""
         return {
-            site: x._samples.flatten(0, len(x.batch_shape)) if flatten else x._samples
+            site: x.samples.flatten(0, len(x.batch_shape)) if flatten else x.samples
             for site, x in self.empirical.items()
         }

@@ -12,12 +12,12 @@ from torch import Tensor
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, TorchDistribution
 from ppl.infer.enumeration.enum_graph import EnumGraph, Node
 from ppl.infer.enumeration.marginalize import split_model
+from ppl.infer.tracing.draws import Given
 from ppl.infer.tracing.runner import Model, Program, infer_plate_nesting, rehearsal
 from ppl.infer.tracing.sites import plate_shape, unwrap
 from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
-from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import Message, get_plates
+from ppl.poutine.runtime import get_plates
 from ppl.util import user_stacklevel
 
 __all__ = ["infer_discrete"]
@@ -68,20 +68,10 @@ def infer_discrete(
                 "infer={'enumerate': 'parallel'}, or pass strict_enumeration_warning=False.",
                 stacklevel=user_stacklevel(),
             )
-        with program.minibatches, _SetValues(_posterior_values(graph, temperature == 0)):
+        with program.minibatches, Given(_posterior_values(graph, temperature == 0)):
             return model(*args, **kwargs)
 
     return posterior
-
-
-class _SetValues(Messenger):
-    def __init__(self, values: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.values = values
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["value"] is None and msg["name"] in self.values:
-            msg["value"] = self.values[msg["name"]]
 
 
 def _posterior_values(graph: EnumGraph, maximize: bool) -> dict[str, Tensor]:

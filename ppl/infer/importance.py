@@ -15,7 +15,7 @@ from ppl.infer.tracing.checks import check_model_guide_match, check_site_shape
 from ppl.infer.tracing.runner import PARTICLE_PLATE, Model, infer_plate_nesting
 from ppl.infer.tracing.scoring import log_density, scaled
 from ppl.infer.tracing.sites import is_subsampled, sample_sites, split_mask
-from ppl.ops.stats import fit_generalized_pareto
+from ppl.ops.psis import pareto_khat
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
@@ -73,7 +73,7 @@ def _terms(
         fn, scale = site["fn"], site["scale"]
         if site["is_observed"] or name in guide:
             yield site, scaled(log_density(site), site)
-        elif isinstance(fn, MaskedDistribution) and fn._mask is False:  # A flat prior.
+        elif isinstance(fn, MaskedDistribution) and fn.counted is False:  # A flat prior.
             yield site, -log_density({**site, "fn": split_mask(site)[0]})
         elif isinstance(scale, Tensor) or scale != 1:
             density = log_density(site)
@@ -168,12 +168,6 @@ def psis_diagnostic(
             vectorized_importance_weights(model, guide, *args, num_samples=len(rows), **kwargs)[0]
             for rows in torch.arange(num_particles).split(batch)
         ]
-    log_weights = require_mass(torch.cat(parts)).double()
-    count = math.ceil(min(num_particles / 5, 3 * math.sqrt(num_particles)))
-    if count < 5:
+    if num_particles <= 20:
         raise ValueError(f"{num_particles} particles are too few to show a tail. Take 1000 or so.")
-    weights = (log_weights.topk(count + 1).values - log_weights.max()).exp()
-    excess = weights[:-1] - weights[-1]
-    if (excess > 0).sum() < 5:  # Either the weights are all equal, or a few of them are everything.
-        return -math.inf if weights[-1] > 0 else math.inf
-    return fit_generalized_pareto(excess[excess > 0])[0]
+    return pareto_khat(require_mass(torch.cat(parts)))

@@ -1,34 +1,31 @@
 """Predictions and pointwise densities, from a guide or from posterior draws."""
 
-import difflib
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ppl import poutine, primitives
+from ppl.common.messages import did_you_mean, listing, nearest
 from ppl.distributions.masking import masked_log_prob
-from ppl.infer.tracing.draws import Values, map_draws
-from ppl.poutine.messenger import Messenger
+from ppl.infer.posterior.matching import FittedLabels, UseDraw, is_computed, is_reparameterized
+from ppl.infer.posterior.structure import LabelledDraws
+from ppl.infer.tracing.draws import Given, Values, map_draws
+from ppl.infer.tracing.sites import plate_depth
+from ppl.poutine.messenger import unwrap
 from ppl.poutine.observations import as_tensor
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
-from ppl.poutine.util import site_is_factor, site_is_subsample
+from ppl.poutine.util import site_is_subsample
+from ppl.util import user_stacklevel
 
 __all__ = ["Predictive", "log_likelihood"]
 
 _DRAWS_PLATE = "_num_predictive_samples"
-
-
-def _is_computed(site: Message) -> bool:
-    return bool(site["infer"].get("_deterministic")) or site_is_factor(site)
-
-
-def _is_reparameterized(site: Message) -> bool:
-    return bool(site["infer"].get("_reparameterized"))
 
 
 def _random_plates(trace: Trace) -> dict[str, Message]:
@@ -53,81 +50,29 @@ def _batch_shape(site: Message) -> torch.Size:
     return getattr(site["fn"], "batch_shape", torch.Size())
 
 
-def _plate_depth(sites: Mapping[str, Message]) -> int:
-    frames = (frame for site in sites.values() for frame in site["cond_indep_stack"])
-    return max((-frame.dim for frame in frames if frame.vectorized), default=0)
+def _trace_draw(
+    model: Callable[..., Any],
+    draw: Values,
+    labels: FittedLabels,
+    args: tuple,
+    kwargs: dict[str, Any],
+    agreed: Collection[str] = (),
+    keep_data: bool = False,
+) -> Trace:
+    doubts: set[str] = set()
+    use_draw = UseDraw(draw, labels, doubts, agreed, keep_data)
+    trace = poutine.trace(use_draw(model)).get_trace(*args, **kwargs)
+    for doubt in sorted(doubts)[:1]:
+        warnings.warn(doubt, stacklevel=user_stacklevel())
+    return trace
 
 
-def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _without_leading_ones(shape[1:]) if shape and shape[0] == 1 else tuple(shape)
+def _labels_in(trace: Trace) -> FittedLabels:
+    return {name: x["fn"].labels for name, x in trace.nodes.items() if site_is_subsample(x)}
 
 
-class _UseDraw(Messenger):
-    """Gives sites their values in one posterior ``draw``, on the rows that the model asks for.
-
-    ``agreed_plates`` already have the rows that the draw was made for. With ``keep_data``,
-    observed sites ignore the draw.
-    """
-
-    def __init__(
-        self, draw: Values, agreed_plates: Collection[str] = (), keep_data: bool = False
-    ) -> None:
-        self._draw, self._keep_data = draw, keep_data
-        self._agreed = set(agreed_plates)  # Plates whose present rows are those of the draw.
-        self._indices: dict[str, Tensor] = {}
-        self._explicit: set[str] = set()
-        self._latest_was_given = False
-
-    def _pyro_sample(self, msg: Message) -> None:
-        name, given = msg["name"], msg["name"] in self._draw
-        if site_is_subsample(msg):
-            if given and msg["value"] is None:
-                msg["value"] = self._draw[name]
-                self._agreed.add(name)
-            return
-        if not msg["is_observed"]:
-            self._latest_was_given = given
-        elif _is_reparameterized(msg):  # It follows the auxiliary site that it is computed from.
-            given = given and not self._latest_was_given
-        else:
-            given = given and not (self._keep_data or _is_computed(msg))
-        if given:
-            msg["value"] = self._fit(self._draw[name], msg)
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) and msg["value"] is not msg["fn"].whole_range:
-            self._indices[msg["name"]] = msg["value"]
-            if msg["fn"].explicit:
-                self._explicit.add(msg["name"])
-
-    def _fit(self, value: Tensor, msg: Message) -> Tensor:
-        if not hasattr(msg["fn"], "batch_shape"):
-            return value
-        name, event_shape = msg["name"], msg["fn"].event_shape
-        shape = msg["fn"].batch_shape + event_shape
-        for frame in msg["cond_indep_stack"]:
-            if not frame.vectorized or frame.name not in self._indices:
-                continue
-            dim = frame.dim - len(event_shape)
-            size = value.shape[dim] if value.dim() >= -dim else 1
-            if size == frame.full_size and not (frame.name in self._agreed and size == frame.size):
-                value = value.index_select(dim, self._indices[frame.name].to(value.device))
-            elif frame.name not in self._agreed | self._explicit:
-                raise ValueError(
-                    f"The draws of site {name!r} cover {size} of the {frame.full_size} rows of "
-                    f"plate {frame.name!r}, which picks its rows at random. Give draws for all "
-                    f"rows, or add the rows that were used under the key {frame.name!r}."
-                )
-        if _without_leading_ones(value.shape) == _without_leading_ones(shape):
-            return value.reshape(shape)
-        if msg["is_observed"] and value.shape == msg["value"].shape:
-            return value
-        raise ValueError(
-            f"Site {name!r} has shape {tuple(shape)}, but each of its posterior draws has shape "
-            f"{tuple(value.shape)}. Draws must be stacked along one leading dim, and a latent for "
-            "each row holds only for the rows that it was fitted to: to draw it afresh, leave it "
-            "out of the posterior samples, or hide it in the guide with poutine.block."
-        )
+def _labels_of(samples: object) -> FittedLabels:
+    return samples.labels if isinstance(samples, LabelledDraws) else {}
 
 
 def _as_draws(posterior_samples: Mapping[str, Any]) -> tuple[dict[str, Tensor], int | None]:
@@ -166,6 +111,8 @@ class Predictive(nn.Module):
         the results have the same shapes and distribution.
     """
 
+    _labels: FittedLabels = MappingProxyType({})
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -191,6 +138,7 @@ class Predictive(nn.Module):
             )
         self.model, self.guide, self.posterior_samples = model, guide, draws
         self.num_samples, self.parallel = count, parallel
+        self._labels = _labels_of(posterior_samples)
         self.return_sites = [return_sites] if isinstance(return_sites, str) else return_sites
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -216,15 +164,21 @@ class Predictive(nn.Module):
 
     def _trace(self, draw: Values, args: tuple, kwargs: dict[str, Any]) -> Trace:
         """One run of the model. With a guide, ``draw`` may fix the indices of plates."""
-        model, plates = self.model, []
+        model, plates, labels = self.model, [], self._labels
         if self.guide is not None:
-            guide_trace = poutine.trace(_UseDraw(draw)(self.guide)).get_trace(*args, **kwargs)
-            plates = [name for name, site in guide_trace.nodes.items() if site_is_subsample(site)]
+            guide_trace = poutine.trace(Given(draw)(self.guide)).get_trace(*args, **kwargs)
+            labels = getattr(unwrap(self.guide), "fitted_labels", {})
+            for name, site in list(guide_trace.nodes.items()):
+                if not site_is_subsample(site):
+                    continue
+                if labels.get(name) and site["value"] is site["fn"].whole_range:
+                    guide_trace.remove_node(name)  # The model may now ask for other labels.
+                else:
+                    plates.append(name)
             model = poutine.replay(model, trace=guide_trace)
             drawn = _sites(guide_trace).items()
             draw = draw | {name: site["value"] for name, site in drawn if not site["is_observed"]}
-        use_draw = _UseDraw(draw, plates, keep_data=self.guide is not None)
-        return poutine.trace(use_draw(model)).get_trace(*args, **kwargs)
+        return _trace_draw(model, draw, labels, args, kwargs, plates, self.guide is not None)
 
     def _select(self, trace: Trace) -> Values:
         sites, given = _sites(trace), self.posterior_samples
@@ -236,14 +190,14 @@ class Predictive(nn.Module):
             names = [
                 n
                 for n, site in sites.items()
-                if everything or n not in given or _is_computed(site) or _is_reparameterized(site)
+                if everything or n not in given or is_computed(site) or is_reparameterized(site)
             ]
-        depth, result = _plate_depth(sites), {}
+        depth, result = plate_depth(sites.values()), {}
         for name in names:
             if name not in trace.nodes or name == "_INPUT":
                 raise ValueError(
-                    f"The return site {name!r} is not in the model. Its sites are "
-                    f"{difflib.get_close_matches(name, sites, n=20, cutoff=0.0)}, nearest first."
+                    f"The return site {name!r} is not in the model.{did_you_mean(name, sites)} "
+                    f"Its sites are {listing(map(repr, sites), 20)}."
                 )
             value = trace.nodes[name]["value"]
             if name in sites and isinstance(value, Tensor):
@@ -262,7 +216,10 @@ class Predictive(nn.Module):
             probe = self._trace(first, args, kwargs)
         rows = {name: site["value"] for name, site in _random_plates(probe).items()}
         depth = max(
-            [_plate_depth(_sites(probe)), *(len(_batch_shape(s)) for s in _sites(probe).values())]
+            [
+                plate_depth(_sites(probe).values()),
+                *(len(_batch_shape(s)) for s in _sites(probe).values()),
+            ]
         )
 
         def latents(draw: Values) -> Values:
@@ -277,28 +234,15 @@ class Predictive(nn.Module):
             draws = map_draws(latents, self.posterior_samples, self.num_samples, self.parallel)
         in_plate = primitives.plate(_DRAWS_PLATE, self.num_samples, dim=-depth - 1)(self.model)
         try:
-            trace = poutine.trace(_SetValues({**draws, **rows})(in_plate)).get_trace(
-                *args, **kwargs
-            )
+            trace = poutine.trace(Given({**draws, **rows})(in_plate)).get_trace(*args, **kwargs)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ValueError(_not_vectorised(f"it failed with: {error}")) from error
         for index in {0, self.num_samples - 1}:
             draw = {name: values[index] for name, values in draws.items()}
-            single = _UseDraw({**draw, **rows})(self.model)
             with poutine.block():
-                _check_draw(
-                    trace, poutine.trace(single).get_trace(*args, **kwargs), index, self.num_samples
-                )
+                single = _trace_draw(self.model, {**draw, **rows}, _labels_in(probe), args, kwargs)
+            _check_draw(trace, single, index, self.num_samples)
         return trace
-
-
-class _SetValues(Messenger):
-    def __init__(self, values: Values) -> None:
-        self._values = values
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["value"] is None:
-            msg["value"] = self._values.get(msg["name"])
 
 
 def _padded(value: Tensor, site: Message, depth: int) -> Tensor:
@@ -313,7 +257,7 @@ def _warn_of_misspelt(given: Collection[str], trace: Trace) -> None:
     unknown = [name for name in given if name not in trace.nodes]
     drawn = [n for n, site in _sites(trace).items() if n not in given and not site["is_observed"]]
     for name in unknown:
-        for near in difflib.get_close_matches(name, drawn, n=1, cutoff=0.8):
+        if near := nearest(name, drawn):
             warnings.warn(
                 f"posterior_samples has {name!r}, which is not in the model, while site {near!r} "
                 "is drawn from its prior. Correct the name, or remove the entry.",
@@ -364,7 +308,7 @@ def log_likelihood(
     draws, count = _as_draws(posterior_samples)
 
     def trace(draw: Values) -> Trace:
-        return poutine.trace(_UseDraw(draw, keep_data=True)(model)).get_trace(*args, **kwargs)
+        return _trace_draw(model, draw, _labels_of(posterior_samples), args, kwargs, keep_data=True)
 
     def run(draw: Values) -> Values:
         result = {}
@@ -374,7 +318,7 @@ def log_likelihood(
                     f"Site {name!r} has neither data nor posterior draws. Pass its data to the "
                     "model, or add its draws; infer_discrete gives those of an enumerated site."
                 )
-            derived = site["infer"].get("_deterministic") or _is_reparameterized(site)
+            derived = site["infer"].get("_deterministic") or is_reparameterized(site)
             if site["is_observed"] and not derived:
                 result[name] = _log_prob(site)
         return result

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppl.common import messages
+
 MAX_TABLE_SIZE = 2**28
 ALWAYS_ALLOWED_STATES = 2**12  # A table with this few states is large only because its data is.
 
@@ -39,11 +41,9 @@ class Factor(NamedTuple):
     plates: frozenset[Plate]
 
 
-def listing(items: Iterable[Variable | Plate], limit: int = 8) -> str:
+def listing(items: Iterable[Variable | Plate]) -> str:
     """Names variables or plates in an error message."""
-    names = list(dict.fromkeys(repr(item.name) for item in sorted(items)))
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
+    return messages.listing((repr(item.name) for item in sorted(items)), 8)
 
 
 def check_table_size(variables: Collection[Variable], copies: int) -> None:

@@ -15,8 +15,8 @@ def pareto_khat(log_weights: Tensor) -> float:
     count = math.ceil(min(len(ordered) / 5, 3 * math.sqrt(len(ordered))))
     weights = (ordered[-count - 1 :] - ordered[-1]).exp()
     excess = weights[weights > weights[0]] - weights[0]
-    if len(excess) >= 5:
-        return fit_generalized_pareto(excess)[0]
+    if len(excess) >= 5 and not math.isnan(shape := fit_generalized_pareto(excess)[0]):
+        return shape
     return -math.inf if weights[0] > 0.01 else math.inf  # The largest tie, or stand alone.
 
 

@@ -95,6 +95,11 @@ class ModuleRegistry:
             overwrite(buffer, contents.loaded_buffers.pop(name))
         contents.buffers[name] = weakref.ref(owner), key
 
+    def owners(self) -> dict[str, nn.Module]:
+        """The module that holds each parameter, for those that have one."""
+        found = ((name, x.owner()) for name, x in self._contents.entries.items() if x.owner)
+        return {name: owner for name, owner in found if owner is not None}
+
     def is_unclaimed(self, name: str) -> bool:
         """Whether ``name`` has a value, such as a loaded one, that no module has taken yet."""
         entry = self._contents.entries.get(name)

@@ -1,6 +1,5 @@
 """Handlers that are given values for sample sites by name."""
 
-import difflib
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from ppl import settings
+from ppl.common.messages import nearest
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
@@ -49,9 +49,9 @@ def _misspelling(unused: tuple[str, ...], latents: tuple[str, ...]) -> tuple[str
     cased = {re.sub(r"\d+", "", name) for name in latents}
     for name in unused[:32]:
         # Sites that differ in a number are steps of one loop, of any length.
-        if re.sub(r"\d+", "", str(name)) not in cased:
-            for match in difflib.get_close_matches(_stem(str(name)), stems, 1, 0.87):
-                return name, stems[match]
+        is_sibling = re.sub(r"\d+", "", str(name)) in cased
+        if not is_sibling and (match := nearest(_stem(str(name)), stems, 0.87)):
+            return name, stems[match]
     return None
 
 

@@ -186,7 +186,7 @@ def _mask_innermost(fn: Any, mask: Tensor) -> Any:
     if isinstance(fn, Independent):
         return _mask_innermost(fn.base_dist, mask).to_event(fn.reinterpreted_batch_ndims)
     if isinstance(fn, dist.MaskedDistribution):
-        return _mask_innermost(fn.base_dist, mask).mask(fn._mask)
+        return _mask_innermost(fn.base_dist, mask).mask(fn.counted)
     return dist.MaskedDistribution(fn, mask)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ppl import settings
 from ppl.distributions.masking import masked_log_prob, masked_score_parts
 from ppl.distributions.util import scale_and_mask
+from ppl.distributions.validation import OutOfBounds, is_out_of_bounds
 from ppl.poutine.observations import ONE_DTYPE, diagnose_data, is_dtype_error
 from ppl.poutine.runtime import Message
 from ppl.poutine.subsample_messenger import _Subsample
@@ -259,15 +260,16 @@ class _Scoring:
         if not isinstance(error, ValueError | RuntimeError):
             return
         site = self.trace.nodes[self.name]
+        invalid = OutOfBounds if is_out_of_bounds(error) else ValueError
         if problem := diagnose_data(site):
-            raise ValueError(problem) from None  # Torch's own message prints all the data.
+            raise invalid(problem) from None  # Torch's own message prints all the data.
         if type(error) is not RuntimeError and not isinstance(error, ValueError):
             error.add_note(f"This happened while scoring site {self.name!r}.")
             return  # Callers catch a failed factorisation, say, by its own type.
         hint = ""
         if is_dtype_error(error):
             hint = f"\nIts value has dtype {getattr(site['value'], 'dtype', None)}. {ONE_DTYPE}"
-        raise (ValueError if isinstance(error, ValueError) else RuntimeError)(
+        raise (invalid if isinstance(error, ValueError) else RuntimeError)(
             f"Error while computing log_prob at site {self.name!r}:\n{error}{hint}\n"
             f"{self.trace.format_shapes(last_site=self.name)}"
         ) from error

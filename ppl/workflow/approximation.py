@@ -29,7 +29,6 @@ from ppl.workflow.problem import Problem
 from ppl.workflow.training import Schedule, Trainer, default_optimizer
 
 _MAX_SEARCHED_PARAMS = 500
-_MAX_COMPACT = 5000
 _MAX_ENTRIES_IN_DENSITY = 5_000_000
 
 
@@ -56,7 +55,7 @@ class Approximation:
         self.problem = problem = Problem(model, args, kwargs, given)
         if fitted is not None:
             fitted.check_same_latents(problem.structure, "resume")
-        self.choices = choices
+        self.choices, self._searches = choices, False
         self.guide: Model = no_guide
         if choices.guide is not None:
             self.guide = choices.guide(problem.model) if given is None else given
@@ -89,13 +88,23 @@ class Approximation:
     @cached_property
     def density(self) -> Density | None:
         """None if the model has no one density over all its data that can be afforded."""
+        return self._new_density(self._searched_params if self._searches else [])
+
+    def train(self, steps: int | None, progress_bar: bool) -> None:
+        """Runs SVI. Point parameters stay as it leaves them, so the density is made anew."""
+        self._searches = False
+        if self.problem.params:
+            vars(self).pop("density", None)
+        self.trainer.run(steps, progress_bar)
+
+    def _new_density(self, leaves: list[Tensor]) -> Density | None:
         problem = self.problem
         is_too_large = problem.batches > 1 and problem.structure.size() > _MAX_ENTRIES_IN_DENSITY
         guides_discrete = len(problem.structure.names("discrete")) > len(problem.summed)
         if is_too_large or guides_discrete or not problem.covers_rows:
             return None
         try:
-            density = Density(problem, self._searched_params)
+            density = Density(problem, leaves)
         except (ValueError, RuntimeError, NotImplementedError):
             if self.choices.guide is None:
                 raise
@@ -112,7 +121,8 @@ class Approximation:
         sizes = sum(leaf.numel() for leaf in self.problem.params)
         has_unknowns = sizes or self.guide is not no_guide
         is_ours = self.choices.guide is None and sizes <= _MAX_SEARCHED_PARAMS
-        return bool(is_ours and has_unknowns and self.density is not None)
+        self._searches = bool(is_ours and has_unknowns)
+        return self._searches and self.density is not None
 
     def search(self, starts: int | None) -> None:
         """Starts the guide and the model's parameters at the best of several searches."""
@@ -175,12 +185,3 @@ class Approximation:
         structure = self.problem.structure
         is_direct = self.choices.guide is None and set(names) <= set(structure.names("latent"))
         return structure.size("latent") if is_direct else structure.size()
-
-    def compact_sites(self, *kinds: str) -> list[str]:
-        """The sites of these kinds, and the deterministic ones of which many draws are cheap."""
-        return [
-            name
-            for name, site in self.problem.structure.sites.items()
-            if site.kind in kinds
-            or (site.kind == "deterministic" and math.prod(site.shape) <= _MAX_COMPACT)
-        ]

@@ -8,14 +8,16 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from ppl.infer.mcmc.chain import Chain, Tuning, draw_key
+from ppl.infer.mcmc.native.metric import Metric
+from ppl.infer.mcmc.native.state import Stat
 from ppl.workflow.density import Density
 from ppl.workflow.guide import MAX_FULL_RANK
-from ppl.workflow.search import Array, normals
+from ppl.workflow.search import Array
 
 _MAX_LEAPS = 10
-_TARGET_ACCEPTANCE = 0.8
+_TUNING_STEPS, _MAX_LENGTH = 60, 100
 
 
 class Walk(NamedTuple):
@@ -27,59 +29,47 @@ def walk(density: Density, draws: Array) -> Walk | None:
     """None if the model is undefined at most of ``draws``."""
     size = draws.shape[1]
     budget = density.affordable(0.8, 1500, 24_000 if size < 2000 else 6000)
-    chains = min(max(budget // 250, 12), 64)
-    center, root = draws.mean(0), _square_root(draws)
-
-    def unwhiten(u: Array) -> Array:
-        return center + (u @ root.T if root.ndim == 2 else u * root)
-
-    def evaluate(u: Array) -> tuple[Array, Array]:
-        values, slopes = density.at(unwhiten(u))
-        return values, slopes[:, :size] @ root if root.ndim == 2 else slopes[:, :size] * root
-
-    offsets = draws[: 2 * chains] - center
-    start = np.linalg.solve(root, offsets.T).T if root.ndim == 2 else offsets / root
-    values, slopes = evaluate(start)
-    usable = np.flatnonzero(values > -math.inf)[:chains]
-    if len(usable) < chains:
+    count = min(max(budget // 250, 12), 64)
+    starts = draws[: 2 * count][density.at(draws[: 2 * count])[0] > -math.inf][:count]
+    if len(starts) < count:
         return None
-    start, values, slopes = start[usable], values[usable], slopes[usable]
-    u, step, visited = start, 1.2 * size**-0.25, list[Array]()
-    with np.errstate(all="ignore"):
-        while budget > 0 and len(visited) < 100:
-            leaps = min(math.ceil(1.7 / step), _MAX_LEAPS)
-            # Unequal steps keep paths from closing, and let some chains into narrow places.
-            steps = step * np.exp(0.3 * normals(chains, 1))
-            momentum = normals(chains, size)
-            energy = (momentum**2).sum(1) / 2 - values
-            new, new_slopes = u, slopes
-            for _ in range(leaps):
-                momentum = momentum + steps / 2 * new_slopes
-                new = new + steps * momentum
-                new_values, new_slopes = evaluate(new)
-                momentum = momentum + steps / 2 * new_slopes
-            gain = np.nan_to_num(energy - (momentum**2).sum(1) / 2 + new_values, nan=-math.inf)
-            chance = np.exp(np.minimum(gain, 0))
-            taken = torch.rand(chains, dtype=torch.float64, device="cpu").numpy() < chance
-            u, slopes = (
-                np.where(taken[:, None], new, u),
-                np.where(taken[:, None], new_slopes, slopes),
-            )
-            values = np.where(taken, new_values, values)
-            visited.append(u)
-            step *= math.exp(2 * (chance.mean() - _TARGET_ACCEPTANCE) / math.sqrt(len(visited)))
-            budget -= leaps * chains
-    late = np.mean(visited[-len(visited) // 4 :], 0)
-    return Walk(unwhiten(np.stack(visited[len(visited) // 3 :])), _memory(start, late))
+    metric = _metric(draws)
+    tuning = Tuning(
+        step_size=1.2 * size**-0.25,
+        adapt_step_size=True,
+        adapt_metric=False,
+        target=0.8,
+        trajectory_length=math.pi,  # On average, a draw of a normal then forgets the last.
+        max_steps=_MAX_LEAPS,
+        jitters=True,
+        metric=metric,
+        cautious_share=0.15,  # Smaller steps let some chains into narrow places.
+    )
+    # One sampler serves all chains in turn. It tunes its step by a transition from each start.
+    chain = Chain(tuning, draw_key(), starts[0], _TUNING_STEPS, count * _MAX_LENGTH)
+
+    def walk_from(start: Array, length: int) -> None:
+        chain.move_to(start)
+        chain.advance(density.evaluator, math.inf, chain.done + length)
+
+    for step in range(_TUNING_STEPS):
+        walk_from(starts[step % count], 1)
+    leaps = chain.stats[_TUNING_STEPS // 2 : _TUNING_STEPS, Stat.n_steps].mean()
+    length = min(math.ceil(budget / (count * leaps)), _MAX_LENGTH)
+    for start in starts:
+        walk_from(start, length)
+    visited = chain.draws.reshape(count, length, size).swapaxes(0, 1)
+    first, late = (metric.whiten(x) for x in (starts, visited[-length // 4 :].mean(0)))
+    return Walk(visited[length // 3 :], _memory(first, late))
 
 
-def _square_root(draws: Array) -> Array:
-    """Of the covariance, or of its diagonal if there are too few draws for more."""
+def _metric(draws: Array) -> Metric:
+    """The draws' covariance, or its diagonal if there are too few for more."""
     scale = draws.std(0)
     if draws.shape[1] > min(MAX_FULL_RANK, len(draws) // 8):
-        return scale
-    correlation = np.atleast_2d(np.corrcoef(draws.T)) + 1e-12 * np.eye(len(scale))
-    return scale[:, None] * np.linalg.cholesky(correlation)
+        return Metric.diagonal(scale)
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(draws.T)))
+    return Metric(scale, axes.T, np.sqrt(variances.clip(1e-12)))
 
 
 def _memory(start: Array, end: Array) -> float:

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,13 @@ from ppl.infer.posterior.structure import for_each_draw
 from ppl.infer.posterior.summary import entry_names
 from ppl.infer.tracing.draws import Values
 from ppl.ops.psis import effective_share, pareto_khat
-from ppl.params import get_param_store
+from ppl.poutine.messenger import unwrap
 from ppl.workflow import chains
 from ppl.workflow.approximation import Approximation
 from ppl.workflow.density import Density
 from ppl.workflow.guide import WhitenedNormal
 from ppl.workflow.search import are_apart
+from ppl.workflow.training import network_params
 
 _KHAT_LIMIT = 0.7
 _MAX_LATENTS_FOR_KHAT = 1000
@@ -89,10 +91,10 @@ def _is_amortised(fitted: Approximation) -> bool:
     structure = fitted.problem.structure
     plates = (p for n in structure.names("latent", "discrete") for p in structure.sites[n].plates)
     has_local = any(plate and structure.plates[plate].holds_data for plate in plates)
-    own = (x for x in fitted.trainer.svi.optim.optim_objs if x not in fitted.problem.params)
-    names = (get_param_store().param_name(leaf) or "weight" for leaf in own)
-    has_network = not isinstance(fitted.guide, AutoGuide) and any("weight" in n for n in names)
-    return has_local and has_network
+    guide, own = unwrap(fitted.guide), set(fitted.problem.params.values())
+    program = getattr(guide, "__self__", guide)
+    layers = (x for name, x in network_params().items() if name not in own and x is not program)
+    return has_local and not isinstance(guide, AutoGuide) and next(layers, None) is not None
 
 
 def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
@@ -102,7 +104,7 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
     # A site that is computed from discrete ones is as noisy as they are.
     names = structure.names("latent")
     draws = fitted.sample(
-        count, names if structure.names("discrete") else fitted.compact_sites("latent")
+        count, names if structure.names("discrete") else structure.compact("latent")
     )
     if points := [n for n, x in draws.items() if n in names and x.numel() and (x == x[0]).all()]:
         reason = f"its guide gives {points[0]!r} one value and no spread, so k-hat means nothing."
@@ -114,11 +116,12 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
     notes.insert(0, _explain_khat(khat, share, size, len(log_weights)))
     weights_agree = share > 0.9 or (share > 0.7 and khat <= _KHAT_LIMIT)
 
-    space = None if density is None or size > _MAX_LATENTS_FOR_CHAINS else density.space
-    if space is not None and isinstance(fitted.guide, WhitenedNormal):
-        flat: Tensor | None = fitted.guide.draw_flat(count)[0]
-    else:
-        flat = None if space is None else space.flatten(draws)
+    flat = None
+    if density is not None and 0 < size <= _MAX_LATENTS_FOR_CHAINS:
+        if isinstance(fitted.guide, WhitenedNormal):
+            flat = fitted.guide.draw_flat(count)[0]
+        elif (free := density.model.unconstrain(draws)) is not None:
+            flat = density.space.flatten(free, (count,))
     if flat is None and not weights_agree:
         reason = f"its importance weights are uneven, and worth only {share:.1%} of their number."
         return khat, _Finding(False, reason, _HOLD_OUT if size > 1000 else _USE_NUTS)
@@ -172,15 +175,12 @@ def _rival_mode(
     fitted: Approximation, density: Density, positions: np.ndarray, notes: list[str]
 ) -> _Finding | None:
     """Local checks cannot see a mode that the fit has missed, but the searches may have."""
-    assert density.space is not None
     center, spread = positions.mean(0), positions.std(0)
-    owners = [x for x in density.space._latents for _ in range(x.start.numel())]
+    shapes = density.space.shapes
+    owners = [name for name, shape in shapes.items() for _ in range(shape.numel())]
 
     def sorted_sites(position: np.ndarray) -> Tensor:
-        space, problem = density.space, fitted.problem
-        assert space is not None
-        flat = torch.from_numpy(position).to(space.position)
-        sites = space.constrain(flat, problem.args, problem.kwargs)
+        sites = density.sites_at(position[None])
         return torch.cat([_without_order(x.flatten()) for x in sites.values()])
 
     for mode in fitted.modes:
@@ -192,7 +192,7 @@ def _rival_mode(
         here = torch.stack([sorted_sites(position) for position in positions[:30]])
         is_alike = (sorted_sites(mode.loc) - here.mean(0)).abs() <= 2 * here.std(0) + 1e-6
         if is_alike.all() and any(
-            owners[i].start.numel() > 1 for i in np.flatnonzero(distance > 2)
+            shapes[owners[i]].numel() > 1 for i in np.flatnonzero(distance > 2)
         ):
             note = (
                 "Other modes hold the same values in another order, as when a mixture's components "
@@ -203,7 +203,7 @@ def _rival_mode(
         return _Finding(
             False,
             f"the posterior has another mode of similar or greater weight, with a different "
-            f"{owners[distance.argmax()].name!r}, and the fit covers only one.",
+            f"{owners[distance.argmax()]!r}, and the fit covers only one.",
             "Rule out all modes but one with a constraint or a prior, or compare fits made with "
             "restarts= and different seeds.",
         )
@@ -218,18 +218,12 @@ def _without_order(value: Tensor) -> Tensor:
 def _compare_with_chains(
     fitted: Approximation, density: Density, positions: np.ndarray, draws: Values, tolerance: float
 ) -> _Finding:
-    problem, space = fitted.problem, density.space
-    assert space is not None
-    walk = chains.walk(density, positions)
+    problem, walk = fitted.problem, chains.walk(density, positions)
     if walk is None:
         return _Finding(False, "the model is undefined at many of its draws.", _USE_NUTS)
-
-    def sites_at(draw: Values) -> Values:
-        values = space.constrain(draw["flat"], problem.args, problem.kwargs)
-        return fitted.complete(values, list(draws))
-
-    flat = torch.from_numpy(walk.positions).to(space.position).flatten(0, 1)
-    moved = for_each_draw(sites_at, {"flat": flat}, len(flat), fitted.work(list(draws)))
+    flat, names = walk.positions.reshape(-1, density.space.size), list(draws)
+    complete = partial(fitted.complete, names=names)
+    moved = for_each_draw(complete, density.sites_at(flat), len(flat), fitted.work(names))
     entries = sum(values[0].numel() for values in moved.values())
     # The largest of many noisy errors is large by chance.
     allowance = max(math.sqrt(2 * math.log(2 * entries)) - 1.5, 0)

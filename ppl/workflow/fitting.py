@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ppl.ambient import HANDLER_STACK
+from ppl.common.messages import check_count
 from ppl.infer.elbo import ELBO
-from ppl.infer.mcmc.hmc import check_count
 from ppl.infer.posterior import storage
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim

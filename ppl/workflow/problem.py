@@ -18,15 +18,13 @@ from ppl.infer.autoguide import (
     init_to_value,
 )
 from ppl.infer.density.initialization import InitFn, InitMessenger
+from ppl.infer.density.start import finite_total, working_starts
 from ppl.infer.density.supports import core_of
-from ppl.infer.density.target import is_out_of_bounds
 from ppl.infer.elbo import ELBO
 from ppl.infer.enumeration.marginalize import log_joint
 from ppl.infer.posterior.structure import Model, Structure, WholePlates, kind_of, value_sites
 from ppl.infer.tracing.capture import Capture
-from ppl.infer.tracing.scoring import log_density
-from ppl.infer.tracing.sites import is_subsampled
-from ppl.poutine.observations import diagnose_data
+from ppl.infer.tracing.sites import is_subsampled, plate_depth
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
 
@@ -48,7 +46,7 @@ class Problem:
         self.params: dict[Tensor, str] = capture.names
         sites = value_sites(trace)
         frames = [frame for site in sites.values() for frame in site["cond_indep_stack"]]
-        self.nesting = max((-frame.dim for frame in frames if frame.vectorized), default=0)
+        self.nesting = plate_depth(sites.values())
         #: How many minibatches would cover the data.
         self.batches = max((f.full_size / f.size for f in frames if is_subsampled(f)), default=1)
         whole = self._whole_trace() if self.batches > 1 else trace
@@ -109,24 +107,18 @@ class Problem:
 
     def _first_trace(self, must_be_finite: bool) -> Trace:
         """The better of runs at the prior's medians and near zero; failing both, one elsewhere."""
-        found: list[tuple[float, Trace]] = []
-        errors: list[Exception] = []
+
+        def attempt(strategy: InitFn) -> tuple[float, Trace]:
+            trace = self.trace(self.original, strategy)
+            sites = value_sites(trace)
+            is_scored = must_be_finite and "discrete" not in map(kind_of, sites.values())
+            return finite_total(sites) if is_scored else 0.0, trace
+
         typical = [init_to_median, init_to_uniform(radius=0.001)]
-        for tried, strategy in enumerate(typical + [init_to_uniform, init_to_sample] * _MAX_STARTS):
-            if found and tried >= len(typical):
-                break
-            try:
-                trace = self.trace(self.original, strategy)
-                sites = value_sites(trace)
-                if not must_be_finite or "discrete" in map(kind_of, sites.values()):
-                    return trace
-                found.append((_finite_log_density(sites), trace))
-            except (ValueError, RuntimeError) as error:
-                if not (isinstance(error, _NotFinite) or is_out_of_bounds(error)):
-                    raise
-                errors.append(error)
-        if not found:
-            raise errors[0]
+        strategies = typical + [init_to_uniform, init_to_sample] * _MAX_STARTS
+        found = working_starts(
+            attempt, strategies, "ppl.fit", len(typical) if must_be_finite else 1
+        )
         return max(found, key=lambda pair: pair[0])[1]
 
     def _whole_trace(self) -> Trace | None:
@@ -164,27 +156,10 @@ class Problem:
             error.add_note(
                 f"ppl.fit sums out the discrete sites {list(unmarked)[:5]} by giving them all "
                 "their values at once, on a new leftmost dim. The model must broadcast over that "
-                "dim, and a chain of such sites needs ppl.markov: see docs/enumeration.md."
+                "dim, and a chain of such sites needs ppl.markov."
             )
             raise
         return model
-
-
-class _NotFinite(ValueError):
-    pass
-
-
-def _finite_log_density(sites: dict[str, Message]) -> float:
-    total = 0.0
-    for name, site in sites.items():
-        total += float(log_density(site).detach().sum())
-        if not math.isfinite(total):
-            raise _NotFinite(
-                diagnose_data(site)
-                or f"The log density of site {name!r} is not finite at any start that ppl.fit "
-                "tried. Check its parameters, and that its data lie in its support."
-            )
-    return total
 
 
 def _start_of(strategy: InitFn, site: Message) -> Tensor | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.common.optional import import_extra
 from ppl.infer.autoguide import init_to_sample
-from ppl.infer.posterior.arviz_export import import_extra
 from ppl.infer.posterior.structure import kind_of
 from ppl.infer.tracing.scoring import log_density
 from ppl.infer.tracing.sites import unwrap

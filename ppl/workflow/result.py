@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ppl.common.messages import check_count
 from ppl.infer import MCMC, NUTS
 from ppl.infer.autoguide import init_to_value
 from ppl.infer.mcmc.checks import ConvergenceWarning
-from ppl.infer.mcmc.hmc import check_count
 from ppl.infer.posterior import plots
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.structure import WholePlates

@@ -87,7 +87,7 @@ class Session(Source):
     def _train(self, steps: int | None, bar: bool) -> None:
         live = self.live
         try:
-            live.trainer.run(steps, bar)
+            live.train(steps, bar)
         finally:  # After Ctrl-C in resume(), the fit is whole and has the steps so far.
             self.workspace.keep()
             self.record = self._describe()
@@ -123,9 +123,6 @@ class Session(Source):
     def final_loss(self) -> float:
         losses = self.record.losses[-max(len(self.record.losses) // 4, 1) :]
         return float(losses.double().nanmean().nan_to_num(math.inf))
-
-    def _kept_sites(self) -> list[str]:
-        return self.live.compact_sites("latent", "discrete")
 
     def _fresh(self, count: int, names: list[str]) -> Values | None:
         return None if self.data is None else self.live.sample(count, names)

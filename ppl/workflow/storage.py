@@ -23,4 +23,5 @@ class Record(PosteriorRecord):
     @classmethod
     def from_file(cls, data: dict[str, Any]) -> "Record":
         schedule, diagnosis = Schedule(**data["schedule"]), Diagnosis(**data["diagnosis"])
-        return cls(**data | {"schedule": schedule, "diagnosis": diagnosis})
+        fields: dict[str, Any] = data | {"schedule": schedule, "diagnosis": diagnosis}
+        return cls(**fields)

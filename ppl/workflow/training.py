@@ -3,15 +3,18 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ppl.common.progress import Bar
 from ppl.compiler import CompileError
+from ppl.distributions.validation import is_out_of_bounds
 from ppl.infer import SVI
-from ppl.infer.density.target import is_out_of_bounds
+from ppl.nn import PyroModule
 from ppl.optim import Adam, PyroLRScheduler, PyroOptim, ReduceLROnPlateau
+from ppl.params import get_param_store
+from ppl.params.names import normalize_param_name
 from ppl.workflow.guide import WhitenedNormal
 from ppl.workflow.problem import Problem
 
@@ -25,6 +28,18 @@ _RISEN = "the loss had risen, which a lower rate may prevent"
 _TOLERANCE = 0.1  # In posterior standard deviations.
 
 
+def network_params() -> dict[str, nn.Module]:
+    """The parameters that belong to layers: modules with a ``forward`` of plain torch's kind."""
+    return {
+        name: owner
+        for name, owner in get_param_store().owners().items()
+        if any(
+            "forward" in vars(kind) and kind is not nn.Module and not issubclass(kind, PyroModule)
+            for kind in type(owner).__mro__
+        )
+    }
+
+
 def default_optimizer(
     settled: frozenset[str] = frozenset(), limit: float | None = None, rate: float = 0.03
 ) -> PyroOptim:
@@ -34,8 +49,9 @@ def default_optimizer(
     """
 
     def options(name: str) -> dict[str, float]:
-        is_network = any(word in name.rpartition(".")[2] for word in ("weight", "bias"))
-        return {"lr": 1e-4 if name in settled else 0.003 if is_network and "." in name else rate}
+        if name in settled:
+            return {"lr": 1e-4}
+        return {"lr": 0.003 if name in map(normalize_param_name, network_params()) else rate}
 
     def clipping(name: str) -> dict[str, float]:
         return {} if limit is None or name in settled else {"clip_value": limit}
@@ -81,27 +97,17 @@ class Trainer:
         is_short = steps is not None and steps < _FIRST_WINDOW / 2
         self.not_compiled = "there were too few steps for compiling to pay" if is_short else None
         schedule, done = self.schedule, 0
-        bar = None
-        if progress_bar:
-            from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
-
-            bar = tqdm(total=steps, unit="step")
-        try:
-            with warnings.catch_warnings():
-                # These are counted instead, and the verdict tells of them.
-                warnings.filterwarnings("ignore", "SVI (has )?skipped|Encountered .* in the loss")
-                while done < (limit := self._limit() if steps is None else steps):
-                    left = limit - done
-                    # A short last window would give a noisy average.
-                    taken = self._window(
-                        left if left < 2 * schedule.window else schedule.window, bar
-                    )
-                    done += taken
-                    if not taken or (steps is None and schedule.converged):
-                        break
-        finally:
-            if bar is not None:
-                bar.close()
+        with Bar(steps, progress_bar) as bar, warnings.catch_warnings():
+            # These are counted instead, and the verdict tells of them.
+            warnings.filterwarnings("ignore", "SVI (has )?skipped|Encountered .* in the loss")
+            while done < (limit := self._limit() if steps is None else steps):
+                left = limit - done
+                # A short last window would give a noisy average.
+                length = left if left < 2 * schedule.window else schedule.window
+                taken = self._window(length, bar, done)
+                done += taken
+                if not taken or (steps is None and schedule.converged):
+                    break
 
     def start_afresh(self) -> None:
         """Forgets the progress made, as it was on other data."""
@@ -116,7 +122,7 @@ class Trainer:
         is_large = sum(leaf.numel() for leaf in self._leaves()) > _MANY_PARAMETERS
         return _MAX_SLOW_STEPS if self.not_compiled or is_large else _MAX_STEPS
 
-    def _window(self, steps: int, bar: Any) -> int:
+    def _window(self, steps: int, bar: Bar, done: int) -> int:
         """Returns the number of steps taken, which is 0 if there is no point in going on."""
         schedule, chunks, path = self.schedule, [], []
         was_converged, schedule.converged = schedule.converged, False
@@ -130,9 +136,8 @@ class Trainer:
             self.losses.append(losses)
             chunks.append(losses[losses.isfinite()].double().mean())
             path.append([leaf.detach().clone() for leaf in self._leaves()])
-            if bar is not None:
-                bar.set_postfix_str(f"loss {chunks[-1]:.6g}", refresh=False)
-                bar.update(size)
+            done += size
+            bar.show(done, details=f"loss {chunks[-1]:.6g}")
         if steps < _FIRST_WINDOW / 2:
             schedule.converged = was_converged
             return steps

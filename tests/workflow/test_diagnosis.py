@@ -10,8 +10,8 @@ import torch
 
 import ppl
 import ppl.distributions as dist
+from ppl.common.optional import import_extra
 from ppl.infer.autoguide import AutoDelta, AutoNormal
-from ppl.infer.posterior.arviz_export import import_extra
 from ppl.ops.psis import effective_share, pareto_khat
 
 fit = partial(ppl.fit, progress_bar=False)

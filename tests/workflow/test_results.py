@@ -14,7 +14,7 @@ from matplotlib import pyplot
 
 import ppl
 import ppl.distributions as dist
-from ppl.infer.posterior.arviz_export import import_extra
+from ppl.common.optional import import_extra
 
 matplotlib.use("Agg")
 az = import_extra("arviz", "arviz")

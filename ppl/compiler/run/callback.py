@@ -43,8 +43,7 @@ def _trampoline() -> tuple[int, MachineCode]:
 class Recording:
     """A function from a vector to a vector, recorded at ``example``.
 
-    It must have been called before, so that whatever it builds lazily exists. The tensors that it
-    reads must not change afterwards, since the work that depends on them alone is done once.
+    It must have been called before, so that whatever it builds lazily exists.
     """
 
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
@@ -61,12 +60,14 @@ class Callback:
     Native code calls ``address`` as ``evaluate(handle, argument, result)``, with the addresses
     of the two vectors. It gets 0 if a guard failed: only the eager function then has the answer.
     ``address`` is 0 if each call needs torch, and can be called from Python alone.
+    With ``hoist``, the work that depends only on other tensors is done once, so they must not
+    change afterwards.
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, hoist: bool = True) -> None:
         self._recording = recording  # It keeps the data alive.
         snapshot = recording.snapshot
-        variant = Variant(recording.recorder, snapshot, [recording.argument], hoist=True)
+        variant = Variant(recording.recorder, snapshot, [recording.argument], hoist)
         variant.connect((), snapshot)
         variant.calibrate()
         self._variant, self._program = variant, variant.program

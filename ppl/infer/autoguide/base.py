@@ -17,6 +17,7 @@ from ppl.infer.density.prototype import Latent, Survey
 from ppl.nn.module import PyroModule
 from ppl.ops.dependence import HIDDEN
 from ppl.params import get_param_store
+from ppl.poutine.labels import Labels
 from ppl.util import get_rng_state, set_rng_state
 
 _RUN: contextvars.ContextVar[GuideCall | None] = contextvars.ContextVar(
@@ -33,6 +34,7 @@ class AutoGuide(PyroModule):
     """
 
     init_loc_fn: InitFn = staticmethod(init_to_feasible)
+    _was_loaded = False
 
     def __init__(
         self, model: Callable[..., Any], *, create_plates: Callable[..., Any] | None = None
@@ -51,6 +53,17 @@ class AutoGuide(PyroModule):
     def model(self) -> Callable[..., Any]:
         """The model that this guide approximates."""
         return self._model[0]
+
+    @property
+    def latent_sites(self) -> Sequence[Latent]:
+        """What is known of each site that the guide draws; nothing before the first call."""
+        return self._sites()
+
+    @property
+    def fitted_labels(self) -> dict[str, Labels | None]:
+        """The labels of its plates' rows, unless its values were loaded, for unknown rows."""
+        plates = (plate for latent in self._sites() for plate in latent.plates)
+        return {} if self._was_loaded else {plate.name: plate.labels for plate in plates}
 
     @property
     def plates(self) -> dict[str, primitives.plate]:
@@ -153,7 +166,8 @@ class AutoGuide(PyroModule):
         return any(name.startswith(f"{self._pyro_name}.") for name in get_param_store())
 
     def _set_up(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        random_state = get_rng_state() if self._is_resuming() else None
+        self._was_loaded = self._is_resuming()
+        random_state = get_rng_state() if self._was_loaded else None
         tables: tuple[dict[str, Any], ...] = (self._parameters, self._modules, self._pyro_params)
         before = [set(table) for table in tables]
         try:

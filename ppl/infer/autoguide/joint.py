@@ -22,9 +22,8 @@ from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.call import Values, Visit
 from ppl.infer.autoguide.mean_field import check_init_scale
 from ppl.infer.autoguide.quantiles import site_quantiles
-from ppl.infer.density.initialization import InitFn, init_to_median
-from ppl.infer.trace_elbo import Trace_ELBO
-from ppl.infer.traceenum_elbo import TraceEnum_ELBO
+from ppl.infer.density.initialization import InitFn, init_to_median, init_to_value
+from ppl.infer.density.log_density import ModelDensity
 from ppl.nn.module import PyroParam
 
 
@@ -75,7 +74,7 @@ class AutoContinuous(AutoGuide):
         name = f"_{self._pyro_name}_latent"
         return primitives.sample(name, posterior, infer={"is_auxiliary": True})
 
-    def _split(self, flat: Tensor, overlap: bool = False) -> Values:
+    def split_latent(self, flat: Tensor, overlap: bool = False) -> Values:
         """Cuts ``flat`` into each site's unconstrained value.
 
         Its leading dims are sample dims, or with ``overlap`` the batch dims of outer plates,
@@ -95,10 +94,25 @@ class AutoContinuous(AutoGuide):
             values[latent.name] = piece.reshape(lead + latent.start.shape)
         return values
 
+    def site_values(self, flat: Tensor, /, *args: Any, **kwargs: Any) -> Values:
+        """The sites' values at flat vectors with any leading dims. Takes the model's arguments."""
+        if not self._has_moving_support():
+            free = self.split_latent(flat)
+            return {
+                x.name: free[x.name] if x.transform is None else x.transform(free[x.name])
+                for x in self._latents
+            }
+        rows = flat.reshape(-1, self.latent_dim)
+        draws = [self._constrain(self.split_latent(row), args, kwargs) for row in rows]
+        return {
+            x.name: torch.stack([draw[x.name] for draw in draws]).reshape(flat.shape[:-1] + x.shape)
+            for x in self._latents
+        }
+
     def forward(self, *args: Any, **kwargs: Any) -> Values:
         """Draws every latent site, and returns the values by name."""
         self._prepare(args, kwargs)
-        pieces = self._split(self.sample_latent(*args, **kwargs), overlap=True)
+        pieces = self.split_latent(self.sample_latent(*args, **kwargs), overlap=True)
         return self._visit(lambda visit: _emit(visit, pieces[visit.latent.name]), args, kwargs)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
@@ -110,7 +124,7 @@ class AutoContinuous(AutoGuide):
         with self._summarising(args, kwargs):
             normal = self._loc_scale(*args, **kwargs)
             if normal is not None:
-                return self._constrain(self._split(normal[0]), args, kwargs)
+                return self._constrain(self.split_latent(normal[0]), args, kwargs)
             medians = self.quantiles([0.5], *args, **kwargs)
             return {name: value[0] for name, value in medians.items()}
 
@@ -122,7 +136,9 @@ class AutoContinuous(AutoGuide):
             normals = {name: (loc, scales[name]) for name, loc in locs.items()}
 
             def draw_free(count: int) -> Values:
-                return self._split(self.get_posterior(*args, **kwargs).sample(torch.Size([count])))
+                return self.split_latent(
+                    self.get_posterior(*args, **kwargs).sample(torch.Size([count]))
+                )
 
             return site_quantiles(self, quantiles, normals, draw_free, args, kwargs)
 
@@ -255,7 +271,13 @@ class AutoLaplaceApproximation(AutoContinuous):
         """
         with self._summarising(args, kwargs):
             mode = self.loc.detach().clone()
-        hessian = torch.autograd.functional.hessian(lambda x: self._loss(x, args, kwargs), mode)
+        density = ModelDensity(self.model, args, kwargs, method="The Laplace approximation")
+        with poutine.block():
+            density.draw_start(init_to_value(values=self.site_values(mode, *args, **kwargs)))
+            density.find_unused(self.split_latent(mode))
+            hessian = torch.autograd.functional.hessian(
+                lambda flat: -density(self.split_latent(flat)), mode
+            )
         # With the order reversed, the inverse of the precision's factor is the covariance's.
         factor, failed_at = torch.linalg.cholesky_ex(hessian.double().flip(0, 1))
         if failed_at:
@@ -267,27 +289,6 @@ class AutoLaplaceApproximation(AutoContinuous):
         identity = eye_like(factor, len(mode))
         cholesky = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
         return LaplacePosterior(self, mode, cholesky.to(mode.dtype))
-
-    def _loss(self, flat: Tensor, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-        def guide(*args: Any, **kwargs: Any) -> None:
-            pieces = self._split(flat)
-            self._visit(lambda visit: _emit(visit, pieces[visit.latent.name]), args, kwargs)
-
-        with poutine.block():
-            trace = poutine.trace(self.model).get_trace(*args, **kwargs)
-            for name, site in trace.nodes.items():
-                for frame in site.get("cond_indep_stack", ()):
-                    if frame.size != (frame.full_size or frame.size):
-                        raise ValueError(
-                            f"Site {name!r} is in the subsampled plate {frame.name!r}, so the "
-                            "Hessian would be that of one minibatch. Pass arguments with which "
-                            "the model uses all rows."
-                        )
-            enumerated = any(
-                site.get("infer", {}).get("enumerate") for site in trace.nodes.values()
-            )
-            elbo = TraceEnum_ELBO() if enumerated else Trace_ELBO()
-            return elbo.differentiable_loss(self.model, guide, *args, **kwargs)
 
 
 class LaplacePosterior(AutoMultivariateNormal):

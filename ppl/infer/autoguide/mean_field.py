@@ -98,7 +98,7 @@ class AutoNormal(AutoGuide):
             attach(self.locs, latent.name, PyroParam(latent.start.clone()))
             path = attach(self.scales, latent.name, PyroParam(scale, self.scale_constraint))
             self._paths[latent.name] = path
-        _warn_of_new_sites(self, self.locs._pyro_name, self._paths)
+        _warn_of_new_sites(self, f"{self._pyro_name}.locs", self._paths)
 
     def _get_loc_and_scale(self, name: str) -> tuple[Tensor, Tensor]:
         path = self._paths[name]

@@ -11,18 +11,25 @@ from ppl import poutine
 from ppl.distributions import Independent
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
+from ppl.distributions.validation import is_out_of_bounds
 from ppl.infer.density.initialization import InitFn
 from ppl.infer.density.prototype import Latent, Survey
 from ppl.infer.density.supports import bijection
-from ppl.infer.density.target import is_out_of_bounds
 from ppl.infer.enum import config_enumerate
 from ppl.infer.enumeration.marginalize import log_joint_terms
 from ppl.infer.tracing.checks import check_site_shape
 from ppl.infer.tracing.draws import map_draws
 from ppl.infer.tracing.runner import Model
 from ppl.infer.tracing.scoring import log_density, scaled
-from ppl.infer.tracing.sites import batch_shape_of, is_subsampled, sample_sites, split_mask
+from ppl.infer.tracing.sites import (
+    batch_shape_of,
+    is_subsampled,
+    plate_depth,
+    sample_sites,
+    split_mask,
+)
 from ppl.ops.dependence import DependenceTracker
+from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
@@ -49,18 +56,17 @@ def _is_open(site: Message) -> bool:
 class _Inspect(Messenger):
     """Refuses what MCMC cannot sample, and notes what enumeration needs to know."""
 
-    def __init__(self) -> None:
-        self.nesting, self.enumerates = 0, False
+    def __init__(self, method: str) -> None:
+        self.nesting, self.enumerates, self._method = 0, False, method
 
     def _pyro_sample(self, msg: Message) -> None:
-        name = msg["name"]
+        name, self.nesting = msg["name"], max(self.nesting, plate_depth([msg]))
         for frame in msg["cond_indep_stack"]:
-            self.nesting = max(self.nesting, -(frame.dim or 0))
             if is_subsampled(frame):
                 raise UnsupportedModel(
-                    f"Site {name!r} is in the plate {frame.name!r}, which takes {frame.size} of "
-                    f"its {frame.full_size} rows. MCMC needs all the data at each step: remove "
-                    "the plate's subsample_size or subsample, or fit the model with SVI."
+                    f"Site {name!r} is in the subsampled plate {frame.name!r}, which takes "
+                    f"{frame.size} of its {frame.full_size} rows. {self._method} needs all the "
+                    "data at once: run the model without a subsample_size or subsample."
                 )
         if not _is_open(msg):
             return
@@ -130,6 +136,7 @@ def _refuse_changing_site(name: str) -> NoReturn:
 class ModelDensity:
     """The log joint of a model with its arguments, discrete sites summed out.
 
+    MCMC, ``ppl.fit`` and the Laplace approximation all work on it.
     :meth:`draw_start` comes first: it finds the sites. ``transforms`` map them to unconstrained
     space, and leave the others as they are; without any, each support has its own bijection.
     """
@@ -141,7 +148,9 @@ class ModelDensity:
         kwargs: dict[str, Any],
         transforms: Mapping[str, Transform] | None = None,
         max_plate_nesting: int | None = None,
+        method: str = "MCMC",
     ) -> None:
+        self.method = method  # Its user, for messages.
         self._plain_model, self._args, self._kwargs = model, args, kwargs
         self._given, self._nesting, self._enumerates = transforms, max_plate_nesting, False
         self.latents: dict[str, Latent] = {}
@@ -152,6 +161,11 @@ class ModelDensity:
     @property
     def _model(self) -> Model:
         return config_enumerate(self._plain_model)  # Which could not be pickled.
+
+    @property
+    def labels(self) -> dict[str, Labels | None]:
+        """Those of each plate that holds latents."""
+        return {plate.name: plate.labels for x in self.latents.values() for plate in x.plates}
 
     def transform_of(self, name: str, support: Any) -> Transform:
         """The map from unconstrained space to a site's values."""
@@ -165,7 +179,7 @@ class ModelDensity:
 
     def draw_start(self, init_strategy: InitFn) -> dict[str, Tensor]:
         """Runs the model with the values that the strategy chooses; gives them unconstrained."""
-        inspect, survey = _Inspect(), Survey(init_strategy)
+        inspect, survey = _Inspect(self.method), Survey(init_strategy)
         try:
             survey.run(inspect(self._model), self._args, self._kwargs)
         except (ValueError, RuntimeError) as error:
@@ -174,11 +188,6 @@ class ModelDensity:
         if survey.problems:
             raise UnsupportedModel(survey.problems[0].replace("init_loc_fn", "init_strategy"))
         sites = {name: site for name, site in survey.sites.items() if _is_continuous(site)}
-        if not any(site["value"].numel() for site in sites.values()):
-            raise UnsupportedModel(
-                "The model has no continuous latent site, so there is nothing for MCMC to move. "
-                "For discrete sites alone, infer_discrete draws from the exact posterior."
-            )
         if not self.latents:
             self.latents = {name: survey.latents[name] for name in sites}
             self._enumerates = inspect.enumerates
@@ -263,6 +272,12 @@ class ModelDensity:
                 for name, free in draws.items()
             }
 
+    def unconstrain(self, values: Params) -> dict[str, Tensor] | None:
+        """The inverse of :meth:`constrain`; None if a site is missing or its support moves."""
+        if any(self.moves(name) or name not in values for name in self.latents):
+            return None
+        return {n: self.transform_of(n, x.support).inv(values[n]) for n, x in self.latents.items()}
+
     def _values(self, params: Params) -> dict[str, Tensor]:
         handler = _Constrain(self, params, values_only=True)
         try:
@@ -282,7 +297,7 @@ def _entries(site: Message) -> Tensor:
 
 def _add_up(terms: list[Tensor]) -> Tensor:
     """Sums in float64, as differences of a large float32 total would be too coarse."""
-    first, *rest = (term.sum(dtype=torch.float64) for term in terms)
+    first, *rest = (term.sum(dtype=torch.float64) for term in terms or [torch.zeros(())])
     return sum(rest, first)
 
 

@@ -15,7 +15,7 @@ from ppl.infer.density.start import split_by_chain, start_model, start_potential
 Transforms = Mapping[str, Transform]
 
 
-class Problem(NamedTuple):
+class Posed(NamedTuple):
     log_density: Callable[[Params], Tensor]
     starts: list[dict[str, Tensor]]
     #: From each site's values to unconstrained space, as in Pyro.
@@ -59,7 +59,7 @@ def without_placeholders(transforms: Transforms | None) -> Transforms | None:
 
 def model_problem(
     density: ModelDensity, strategy: InitFn, initial_params: Params | None, num_chains: int
-) -> Problem:
+) -> Posed:
     given = None if initial_params is None else split_by_chain(initial_params, num_chains)
     starts = [
         start_model(density, strategy, given[i] if given else None) for i in range(num_chains)
@@ -70,7 +70,7 @@ def model_problem(
         else density.transform_of(name, latent.support).inv
         for name, latent in density.latents.items()
     }
-    return Problem(density, starts, transforms)
+    return Posed(density, starts, transforms)
 
 
 def potential_problem(
@@ -78,7 +78,7 @@ def potential_problem(
     initial_params: Params | None,
     num_chains: int,
     transforms: Transforms | None,
-) -> Problem:
+) -> Posed:
     if not initial_params:
         raise ValueError(
             "A potential_fn does not say what its arguments are. Pass MCMC(initial_params=...), "
@@ -88,7 +88,7 @@ def potential_problem(
     if isinstance(potential_fn, ModelPotential):
         log_density = potential_fn.density  # It keeps the total in float64.
     starts = [start_potential(log_density, x) for x in split_by_chain(initial_params, num_chains)]
-    return Problem(log_density, starts, dict(transforms or {}))
+    return Posed(log_density, starts, dict(transforms or {}))
 
 
 def _negated(potential_fn: Callable[[Params], Any], params: Params) -> Tensor:

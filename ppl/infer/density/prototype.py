@@ -1,6 +1,5 @@
 """Runs a model once and keeps a small record of each latent site."""
 
-import difflib
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.common.messages import nearest
 from ppl.distributions import constraints
 from ppl.distributions.transforms import Transform
 from ppl.infer.density.initialization import InitFn, InitMessenger, init_to_feasible
 from ppl.infer.density.supports import bijection, bounds_of, core_of, has_own_bounds, map_bounds
 from ppl.ops.dependence import HIDDEN, DependenceTracker
 from ppl.ops.provenance import tensors_in
+from ppl.poutine.labels import Labels
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
 from ppl.util import user_stacklevel
@@ -30,6 +31,7 @@ class Plate(NamedTuple):
     dim: int
     size: int  # -1 if the plate has none.
     subsample_size: int | None  # None unless the plate was subsampled.
+    labels: Labels | None = None
 
 
 class Latent(NamedTuple):
@@ -93,6 +95,7 @@ class Survey(InitMessenger):
         self._only, self._known = only, known or {}
         self._explicit: set[str] = set()
         self._seen: set[str] = set()
+        self._labels: dict[str, Labels | None] = {}
         self._whole_starts: dict[str, Tensor] = {}
         self._tracker = DependenceTracker()
 
@@ -112,7 +115,7 @@ class Survey(InitMessenger):
         for name in (name for name in given if name not in self._seen):
             # Names that differ only in a number are siblings, of which one may be hidden.
             others = [x for x in unstarted if re.sub(r"\d", "", x) != re.sub(r"\d", "", name)]
-            for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+            if near := nearest(name, others):
                 warnings.warn(
                     f"There is a starting value for {name!r}, which is not in the model, and none "
                     f"for site {near!r}. Correct the name, or remove the entry.",
@@ -183,7 +186,7 @@ class Survey(InitMessenger):
         name = msg["name"]
         self._seen.add(name)
         if site_is_subsample(msg):
-            self.indices[name] = msg["value"]
+            self.indices[name], self._labels[name] = msg["value"], msg["fn"].labels
             for index in tensors_in(msg["value"]):
                 self._tracker.name(index, _BATCH)
         elif not msg["is_observed"]:
@@ -200,9 +203,8 @@ class Survey(InitMessenger):
             size = frame.full_size or frame.size
             subsampled = frame.size != size or frame.name in self._explicit
             if frame.vectorized:
-                plates.append(
-                    Plate(frame.name, frame.dim, size, frame.size if subsampled else None)
-                )
+                batch, labels = frame.size if subsampled else None, self._labels.get(frame.name)
+                plates.append(Plate(frame.name, frame.dim, size, batch, labels))
             elif frame.size != size and self._is_wanted(msg):
                 raise NotImplementedError(
                     f"Site {msg['name']!r} is in the subsampled sequential plate {frame.name!r}, "

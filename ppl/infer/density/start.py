@@ -2,22 +2,23 @@
 
 import math
 import traceback
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.distributions.validation import OutOfBounds, is_out_of_bounds
 from ppl.infer.density.initialization import InitFn, init_to_uniform
-from ppl.infer.density.log_density import ModelDensity, Params
-from ppl.infer.density.target import is_out_of_bounds
+from ppl.infer.density.log_density import ModelDensity, Params, UnsupportedModel
 from ppl.infer.tracing.scoring import log_density
 from ppl.infer.tracing.sites import sample_sites
 from ppl.poutine.observations import diagnose_data
+from ppl.poutine.runtime import Message
 
 _ATTEMPTS = 100
-_ADVICE = "Check the data and the priors, or pass init_strategy=init_to_value(values=...)."
+T = TypeVar("T")
 
 
 def split_by_chain(initial_params: Mapping[str, Any], num_chains: int) -> list[dict[str, Tensor]]:
@@ -34,34 +35,73 @@ def split_by_chain(initial_params: Mapping[str, Any], num_chains: int) -> list[d
     return [{name: value[chain] for name, value in params.items()} for chain in range(num_chains)]
 
 
-def start_model(
-    density: ModelDensity, strategy: InitFn, given: Params | None = None
-) -> dict[str, Tensor]:
-    """One start for a model: ``given`` if there is one, or else the first that works."""
-    is_first = not density.latents
-    for _ in range(_ATTEMPTS):
-        params = None
+def working_starts(
+    attempt: Callable[[InitFn], T], strategies: Iterable[InitFn], method: str, enough: int = 1
+) -> list[T]:
+    """What ``attempt`` gives for those of the first ``enough`` strategies that are in bounds.
+
+    If none is, the search goes on to the first that is.
+    """
+    found: list[T] = []
+    errors: list[Exception] = []
+    for strategy in strategies:
         try:
-            params = density.draw_start(strategy)
-            params = params if given is None else _like(given, params)
-            problem = _find_problem(density, params, audit=is_first)
+            found.append(attempt(strategy))
         except (ValueError, RuntimeError) as error:
             if not is_out_of_bounds(error):
                 raise
-            problem = _explain(error)
-        if params is not None and problem is None:
-            if is_first:
-                density.find_unused(params)
-                check_repeatable(density, params)
-            return params
-        if given is not None and params is not None:
-            raise ValueError(f"MCMC cannot start from initial_params. {problem}")
-        # The strategy only has to show the sites here, so any point that the model runs at will do.
-        strategy = strategy if given is None else init_to_uniform
+            errors.append(error)
+        if found and len(found) + len(errors) >= enough:
+            return found
     raise ValueError(
-        f"MCMC found no finite starting point in {_ATTEMPTS} attempts. At the last: {problem}\n"
-        f"{_ADVICE}"
+        f"{method} found no finite starting point in {len(errors)} attempts. At the first: "
+        f"{_explain(errors[0])}\nCheck the data and the priors."
+        + " Or pass init_strategy=init_to_value(values=...)."
+        * (method == "MCMC")
     )
+
+
+def finite_total(sites: Mapping[str, Message]) -> float:
+    """The sum of the sites' log densities. If that is not finite, it names the site to blame."""
+    total = 0.0
+    for name, site in sites.items():
+        total += float(log_density(site).detach().sum())
+        if not math.isfinite(total):
+            raise OutOfBounds(
+                diagnose_data(site) or f"The log density of site {name!r} is {total}."
+            )
+    return total
+
+
+def start_model(
+    density: ModelDensity, strategy: InitFn, given: Params | None = None
+) -> dict[str, Tensor]:
+    """One start for a chain: ``given`` if there is one, or else the first that works."""
+    is_first = not density.latents
+
+    def attempt(strategy: InitFn) -> dict[str, Tensor]:
+        params = density.draw_start(strategy)
+        if not any(value.numel() for value in params.values()):
+            raise UnsupportedModel(
+                "The model has no continuous latent site, so there is nothing for MCMC to move. "
+                "For discrete sites alone, infer_discrete draws from the exact posterior."
+            )
+        return params if given is not None else _checked(density, params, is_first)
+
+    # With a given start, a strategy only has to show the sites, so any will do.
+    later = strategy if given is None else init_to_uniform
+    (params,) = working_starts(attempt, [strategy] + [later] * (_ATTEMPTS - 1), "MCMC")
+    if given is not None:
+        try:
+            params = _checked(density, _like(given, params), is_first)
+        except (ValueError, RuntimeError) as error:
+            if not is_out_of_bounds(error):
+                raise
+            raise ValueError(f"MCMC cannot start from initial_params. {_explain(error)}") from None
+    if is_first:
+        density.find_unused(params)
+        check_repeatable(density, params)
+    return params
 
 
 def start_potential(log_density: Callable[[Params], Tensor], params: Params) -> dict[str, Tensor]:
@@ -80,14 +120,19 @@ def start_potential(log_density: Callable[[Params], Tensor], params: Params) -> 
     return floats
 
 
-def check_repeatable(log_density: Callable[[Params], Tensor], params: Params) -> None:
-    """Raises if the density is random, since a chain would then have the wrong distribution."""
+def is_repeatable(log_density: Callable[[Params], Tensor], params: Params) -> bool:
+    """Whether the density draws no numbers of its own, as dropout does."""
     with torch.no_grad(), poutine.block():
         state = torch.get_rng_state()
         first, second = float(log_density(params)), float(log_density(params))
     # Parallel sums may round differently each time, but a draw from torch has no such excuse.
     slack = 1e-6 if torch.equal(state, torch.get_rng_state()) else 0.0
-    if not math.isclose(first, second, rel_tol=slack, abs_tol=100 * slack):
+    return math.isclose(first, second, rel_tol=slack, abs_tol=100 * slack)
+
+
+def check_repeatable(log_density: Callable[[Params], Tensor], params: Params) -> None:
+    """Raises if the density is random, since a chain would then have the wrong distribution."""
+    if not is_repeatable(log_density, params):
         raise ValueError(
             "The log density differs between two calls at the same point, so MCMC cannot sample "
             "it. Make each random number a ppl.sample site that is not blocked, give the model the "
@@ -137,12 +182,11 @@ def _evaluate(
     ]
 
 
-def _find_problem(density: ModelDensity, params: Params, audit: bool) -> str | None:
+def _checked(density: ModelDensity, params: dict[str, Tensor], audit: bool) -> dict[str, Tensor]:
     value, steep = _evaluate(lambda leaves: density(leaves, audit), params)
-    if value.isfinite():
-        return f"The gradient for the sites {steep} is not finite." if steep else None
-    for name, site in sample_sites(density.trace(params)).items():
-        total = log_density(site).detach().sum()
-        if not total.isfinite():
-            return diagnose_data(site) or f"The log density of site {name!r} is {total.item()}."
-    return f"The log density is {value.item()}, at the sites {list(params)}."
+    if not value.isfinite():
+        finite_total(sample_sites(density.trace(params)))
+        raise OutOfBounds(f"The log density is {value.item()}, at the sites {list(params)}.")
+    if steep:
+        raise OutOfBounds(f"The gradient for the sites {steep} is not finite.")
+    return params

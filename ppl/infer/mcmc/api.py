@@ -3,23 +3,27 @@
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppl import poutine
+from ppl.common.messages import check_count
 from ppl.compiler import Report
 from ppl.infer import ranks
 from ppl.infer.density.log_density import Params
 from ppl.infer.density.problem import Transforms, constrain
 from ppl.infer.mcmc import checks, util
 from ppl.infer.mcmc.checks import ConvergenceWarning
-from ppl.infer.mcmc.hmc import HMC, check_count
+from ppl.infer.mcmc.hmc import HMC
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.mcmc.native.state import Stat
-from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, Plan
+from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, RunPlan
 from ppl.infer.posterior import arviz_export
+from ppl.infer.posterior.matching import FittedLabels
+from ppl.infer.posterior.structure import LabelledDraws
 from ppl.util import user_stacklevel
 
 __all__ = ["MCMC"]
@@ -45,6 +49,8 @@ class MCMC:
     :param distributed: spreads the chains over the ranks of ``torch.distributed``. Rank 0 gets
         the draws of all, and each other rank keeps its own.
     """
+
+    _labels: FittedLabels = MappingProxyType({})
 
     def __init__(
         self,
@@ -86,7 +92,7 @@ class MCMC:
         After Ctrl-C or an error, the draws so far can still be read.
         """
         rank, size = (ranks.rank(), ranks.size()) if self._distributed else (0, 1)
-        plan = Plan(
+        plan = RunPlan(
             self.warmup_steps,
             self.num_samples,
             self.num_chains,
@@ -125,7 +131,8 @@ class MCMC:
         Grouping adds a first dim for chains, and cuts interrupted ones to the shortest.
         """
         draws = _join([outcome.draws for outcome in self._finished().values()], group_by_chain)
-        return util.select_samples(draws, num_samples, group_by_chain)
+        chosen = util.select_samples(draws, num_samples, group_by_chain)
+        return LabelledDraws(chosen, self._labels) if any(self._labels.values()) else chosen
 
     def get_sample_stats(self, group_by_chain: bool = False) -> dict[str, Tensor]:
         """What HMC or NUTS noted of each draw, such as ``diverging``, under ArviZ's names."""
@@ -165,7 +172,7 @@ class MCMC:
         stats = self.get_sample_stats(group_by_chain=True)
         return arviz_export.to_arviz(model, samples, self._args, self._kwargs, stats)
 
-    def _start(self, plan: Plan) -> HamiltonianRun | KernelRun:
+    def _start(self, plan: RunPlan) -> HamiltonianRun | KernelRun:
         kernel, kind = self.kernel, type(self.kernel)
         if not (isinstance(kernel, HMC) and kind.sample is HMC.sample and kind.setup is HMC.setup):
             return KernelRun(kernel, plan)
@@ -178,7 +185,7 @@ class MCMC:
         return run
 
     def _keep(
-        self, run: HamiltonianRun | KernelRun, plan: Plan, outcomes: dict[int, Outcome]
+        self, run: HamiltonianRun | KernelRun, plan: RunPlan, outcomes: dict[int, Outcome]
     ) -> None:
         for number, outcome in outcomes.items():
             values = constrain(outcome.draws, run.transforms)
@@ -188,6 +195,7 @@ class MCMC:
         self._outcomes, self._site_diagnostics = outcomes, None
         self._args, self._kwargs = plan.args, plan.kwargs
         self.transforms, self.compile_report = run.transforms, run.report
+        self._labels = run.labels
 
     def _finished(self) -> dict[int, Outcome]:
         if self._outcomes is None:
@@ -221,7 +229,7 @@ def _join(chains: list[dict[str, Tensor]], group_by_chain: bool) -> Mapping[str,
     return joined
 
 
-def _check_same_plan(plan: Plan) -> None:
+def _check_same_plan(plan: RunPlan) -> None:
     sizes = ranks.all_gather((plan.num_chains, plan.warmup_steps, plan.num_samples))
     if len(set(sizes)) > 1:
         raise ranks.RankError(

@@ -40,6 +40,8 @@ class Tuning:
     trajectory_length: float = 0.0
     max_steps: int = 1
     jitters: bool = False
+    metric: Metric | None = None  # The first one; by default, the identity.
+    cautious_share: float = 0.0  # Of draws that take smaller steps, unless warm-up estimates it.
 
 
 def draw_key() -> int:
@@ -80,7 +82,7 @@ class Chain:
         addresses = [point.ctypes.data for point in self._points]
         state.sample, state.current, state.other_end, state.candidate = addresses
         state.scratch, state.spans = self._work[0].ctypes.data, self._work[1].ctypes.data
-        self._set_metric(Metric.diagonal(np.ones(len(start))))
+        self._set_metric(tuning.metric or Metric.diagonal(np.ones(len(start))))
         self._sampler, self._stride = native_sampler(), 1
         self._first_row: int | None = None  # Of the transitions in hand, unless they are trials.
         self._recorded = 0
@@ -169,11 +171,11 @@ class Chain:
         tuning, state = self._tuning, self._state
         windows = metric_windows(self.warmup_steps) if tuning.adapt_metric else []
         tunes_step = tuning.adapt_step_size and self.warmup_steps > 0
-        if windows:
+        if windows and tuning.metric is None:
             self._set_metric(starting_metric(self._sample[Part.GRADIENT, : self._size]))
         if tuning.adapt_step_size:
             yield from self._search_step_size()
-        state.adapts, caution = tunes_step, 0.0
+        state.adapts, caution = tunes_step, tuning.cautious_share
         for length in windows:
             positions, gradients = np.zeros((2, length, self._padded))
             self._set_out(length, positions, gradients)

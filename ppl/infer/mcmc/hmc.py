@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.common.messages import check_count
 from ppl.infer.density.initialization import InitFn, init_to_uniform
 from ppl.infer.density.log_density import ModelDensity, Params
 from ppl.infer.density.problem import (
-    Problem,
+    Posed,
     Transforms,
     model_problem,
     potential_problem,
@@ -31,11 +32,6 @@ FullMass = bool | Sequence[Sequence[str]] | None
 
 # A step size that has shrunk during warm-up must not make one trajectory take for ever.
 _MAX_ADAPTED_STEPS = 1024
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, but got {value!r}.")
 
 
 def _check_between(name: str, value: float, high: float = math.inf) -> None:
@@ -184,7 +180,7 @@ class HMC(MCMCKernel):
         num_chains: int,
         initial_params: Params | None,
         transforms: Transforms | None,
-    ) -> Problem:
+    ) -> Posed:
         """Finds the sites and a start for each chain. The caller's choices outrank the kernel's."""
         if initial_params is None and self.initial_params is not self._drawn_start:
             initial_params = self.initial_params

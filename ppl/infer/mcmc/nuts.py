@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ppl.common.messages import check_count
 from ppl.infer.density.initialization import InitFn, init_to_uniform
 from ppl.infer.density.log_density import Params
 from ppl.infer.density.problem import Transforms
-from ppl.infer.mcmc.hmc import HMC, FullMass, check_count
+from ppl.infer.mcmc.hmc import HMC, FullMass
 from ppl.infer.tracing.runner import Model
 
 __all__ = ["NUTS"]

@@ -7,16 +7,16 @@ import queue
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.common.progress import Bar
 from ppl.compiler import Report
 from ppl.infer import ranks
-from ppl.infer.density.log_density import Params
+from ppl.infer.density.log_density import ModelDensity, Params
 from ppl.infer.density.problem import Transforms
 from ppl.infer.density.start import split_by_chain
 from ppl.infer.density.target import Evaluator, Target
@@ -24,6 +24,7 @@ from ppl.infer.mcmc.chain import Chain, draw_key
 from ppl.infer.mcmc.hmc import HMC, chain_diagnostics
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.mcmc.native.state import Stat
+from ppl.poutine.labels import Labels
 from ppl.util import user_stacklevel
 
 Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]
@@ -31,7 +32,7 @@ Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]
 _ROUND_SECONDS = 0.1
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     """The arguments of ``MCMC`` and of its ``run``."""
 
     warmup_steps: int
@@ -47,6 +48,14 @@ class Plan(NamedTuple):
     @property
     def steps(self) -> int:
         return self.warmup_steps + self.num_samples
+
+    def bar(self, chains: int) -> Bar:
+        """One progress bar for so many chains."""
+        return Bar(chains * self.steps, self.shows_progress, "Warmup")
+
+    def show(self, bar: Bar, done: int, slowest: int, details: dict[str, str] | None) -> None:
+        notes = ", ".join(f"{key}={value}" for key, value in (details or {}).items())
+        bar.show(done, "Warmup" if slowest < self.warmup_steps else "Sample", notes)
 
     def call_hook(
         self, kernel: MCMCKernel, params: dict[str, Tensor], chain: int, step: int
@@ -65,28 +74,6 @@ class Outcome(NamedTuple):
     diagnostics: dict[str, Any]
 
 
-class _Bar:
-    """One progress bar for all chains."""
-
-    def __init__(self, plan: Plan, chains: int) -> None:
-        self._bar, self._warmup_steps = None, plan.warmup_steps
-        if plan.shows_progress:
-            from tqdm.auto import tqdm  # In a notebook this imports the widgets, which is slow.
-
-            self._bar = tqdm(total=chains * plan.steps, desc="Warmup", unit="step")
-
-    def show(self, done: int, slowest: int, details: dict[str, str] | None) -> None:
-        if self._bar is not None:
-            stage = "Warmup" if slowest < self._warmup_steps else "Sample"
-            self._bar.set_description(stage, refresh=False)
-            self._bar.set_postfix(details, refresh=False)
-            self._bar.update(done - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -99,13 +86,14 @@ def _rounds_alone(report: Report) -> int:
 class HamiltonianRun:
     """Advances all chains in short rounds, so that a stop leaves each with its share of draws."""
 
-    def __init__(self, kernel: HMC, plan: Plan) -> None:
+    def __init__(self, kernel: HMC, plan: RunPlan) -> None:
         self._kernel, self._plan = kernel, plan
         self._problem = kernel._pose(
             plan.args, plan.kwargs, plan.num_chains, plan.initial_params, plan.transforms
         )
         self.transforms: Transforms = self._problem.transforms
-        self.report = Report()
+        self.report, density = Report(), self._problem.log_density
+        self.labels = density.labels if isinstance(density, ModelDensity) else {}
         self._starts = [(draw_key(), start) for start in self._problem.starts]
         self._chains: dict[int, Chain] = {}
 
@@ -143,7 +131,7 @@ class HamiltonianRun:
             message = f"MCMC runs the model eagerly, which is slow, because {self.report.reason}."
             warnings.warn(message, stacklevel=user_stacklevel())
         threads = min(len(chains), _cores()) if self.report.compiled and not plan.hook else 1
-        with closing(_Bar(plan, len(chains))) as bar, ThreadPoolExecutor(threads) as pool:
+        with plan.bar(len(chains)) as bar, ThreadPoolExecutor(threads) as pool:
             rounds_alone = _rounds_alone(self.report)
             while active := [n for n, chain in chains.items() if chain.done < plan.steps]:
                 if plan.hook is not None:
@@ -156,7 +144,9 @@ class HamiltonianRun:
                     self._advance_in_threads(pool, min(threads, len(active)), active)
                 rounds_alone -= 1
                 done = [chain.done for chain in chains.values()]
-                bar.show(sum(done), min(done), self._details() if plan.shows_progress else None)
+                plan.show(
+                    bar, sum(done), min(done), self._details() if plan.shows_progress else None
+                )
 
     def outcomes(self) -> dict[int, Outcome]:
         return {
@@ -209,9 +199,10 @@ class HamiltonianRun:
 class KernelRun:
     """Drives a kernel through the methods of :class:`MCMCKernel`."""
 
-    def __init__(self, kernel: MCMCKernel, plan: Plan) -> None:
+    def __init__(self, kernel: MCMCKernel, plan: RunPlan) -> None:
         self._kernel, self._plan = kernel, plan
         self.report = Report(reason="the kernel has a sample method of its own")
+        self.labels: dict[str, Labels | None] = {}
         self._draws: dict[int, list[dict[str, Tensor]]] = {}
         self._diagnostics: dict[int, dict[str, Any]] = {}
         self._seeds = [draw_key() for _ in range(plan.num_chains)]
@@ -228,7 +219,7 @@ class KernelRun:
         own_start = kernel.initial_params
         given = own_start if plan.initial_params is None else plan.initial_params
         starts = given and split_by_chain(given, plan.num_chains)
-        with closing(_Bar(plan, len(numbers))) as bar, torch.random.fork_rng():
+        with plan.bar(len(numbers)) as bar, torch.random.fork_rng():
             for number in numbers:
                 torch.manual_seed(self._seeds[number])
                 try:
@@ -238,7 +229,7 @@ class KernelRun:
                     kernel.initial_params = own_start
                     kernel.cleanup()
 
-    def _run_chain(self, number: int, bar: _Bar) -> None:
+    def _run_chain(self, number: int, bar: Bar) -> None:
         kernel, plan, earlier = self._kernel, self._plan, len(self._draws)
         kernel.setup(plan.warmup_steps, *plan.args, **plan.kwargs)
         params = kernel.initial_params
@@ -255,7 +246,7 @@ class KernelRun:
             if step >= plan.warmup_steps:
                 draws.append({name: value.detach().clone() for name, value in params.items()})
             plan.call_hook(kernel, params, number, step)
-            bar.show(earlier * plan.steps + step + 1, step + 1, kernel.logging())
+            plan.show(bar, earlier * plan.steps + step + 1, step + 1, kernel.logging())
         self._diagnostics[number] = kernel.diagnostics()
 
     def outcomes(self) -> dict[int, Outcome]:

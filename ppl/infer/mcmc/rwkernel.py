@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppl.distributions.validation import is_out_of_bounds
 from ppl.infer.density.initialization import init_to_uniform
 from ppl.infer.density.log_density import ModelDensity
 from ppl.infer.density.problem import model_problem
-from ppl.infer.density.target import is_out_of_bounds
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.tracing.runner import Model
 

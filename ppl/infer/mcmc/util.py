@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.common.messages import check_count
 from ppl.distributions.transforms import Transform
 from ppl.infer.density.initialization import InitFn, init_to_uniform
 from ppl.infer.density.log_density import ModelDensity, Params
@@ -17,7 +18,6 @@ from ppl.infer.density.problem import (
     without_placeholders,
 )
 from ppl.infer.mcmc.checks import entry_name
-from ppl.infer.mcmc.hmc import check_count
 from ppl.infer.tracing.runner import Model
 from ppl.ops import stats
 from ppl.poutine.trace_struct import Trace

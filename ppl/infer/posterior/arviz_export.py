@@ -1,15 +1,13 @@
 """Posterior draws in ArviZ's format: ``InferenceData`` up to ArviZ 0.23, a ``DataTree`` from 1."""
 
-import importlib
-import warnings
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ppl import poutine
+from ppl.common.optional import import_extra
 from ppl.infer.posterior.structure import (
     Model,
     Redraw,
@@ -24,19 +22,6 @@ from ppl.infer.tracing.draws import Values
 from ppl.infer.tracing.scoring import log_density
 
 Groups = dict[str, dict[str, Tensor]]
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports an optional dependency, or says how to install it."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # ArviZ 0.23 announces its successor.
-            return importlib.import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise ImportError(
-            f'This needs {package}: run pip install ".[{extra}]" in a clone of ppl.'
-        ) from error
 
 
 def to_arviz(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.infer.posterior.arviz_export import import_extra
+from ppl.common.optional import import_extra
 from ppl.infer.posterior.structure import Structure
 from ppl.infer.posterior.summary import entry_names
 

@@ -8,39 +8,37 @@ from torch import Tensor
 
 from ppl import poutine
 from ppl.infer.posterior.arguments import fingerprints
+from ppl.infer.posterior.matching import UseDraw
 from ppl.infer.posterior.storage import PosteriorRecord
 from ppl.infer.posterior.structure import (
     Model,
     Redraw,
-    SiteInfo,
     Structure,
     WholePlates,
     for_each_draw,
     kind_of,
-    row_labels,
     step_labels,
     trace_at,
     value_sites,
 )
 from ppl.infer.tracing.draws import Values
-from ppl.infer.tracing.sites import split_mask, unwrap
+from ppl.infer.tracing.sites import split_mask
+from ppl.poutine.indep_messenger import CondIndepStackFrame
 from ppl.poutine.labels import Labels
-from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
-from ppl.poutine.util import site_is_subsample
 from ppl.util import user_stacklevel
 
 
-class _Carry(Messenger):
-    """Gives each row of a latent site its posterior draw, or if it is new, one from the prior."""
+class _Carry(UseDraw):
+    """Knows the fit too, and so which unlabelled rows are new, and how to order parameters."""
 
     def __init__(
         self, draw: Values, record: PosteriorRecord, same_rows: bool, doubts: set[str]
     ) -> None:
-        self._draw, self._same_rows, self._doubts = draw, same_rows, doubts
-        self._fitted, self._params = record.structure, record.params
-        self._indices: dict[str, Message] = {}
+        labels = {name: plate.labels for name, plate in record.structure.plates.items()}
+        super().__init__(draw, labels, doubts, keep_data=True)
+        self._fitted, self._params, self._same_rows = record.structure, record.params, same_rows
 
     def _pyro_param(self, msg: Message) -> None:
         is_per_row = msg["cond_indep_stack"] and msg["kwargs"].get("event_dim") is not None
@@ -71,15 +69,8 @@ class _Carry(Messenger):
                     rows = _rows_of_parameter(name, labels, plate.labels)
                     msg["value"] = value.index_select(dim, torch.tensor(rows, device=value.device))
 
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            self._indices[msg["name"]] = msg
-
-    def _pyro_sample(self, msg: Message) -> None:
-        name, fn = msg["name"], msg["fn"]
-        if name not in self._draw or msg["value"] is not None:
-            return
-        site, value = self._fitted.sites[name], self._draw[name]
+    def _matched(self, value: Tensor, msg: Message) -> Tensor:
+        name, site = msg["name"], self._fitted.sites[msg["name"]]
         if (steps := step_labels(msg, self._indices)) != site.steps:
             raise ValueError(
                 f"Site {name!r} was fitted for the label {site.steps} of a sequential plate, but "
@@ -90,20 +81,15 @@ class _Carry(Messenger):
                 f"Site {name!r} was fitted in plate {gone.pop()!r}, but is no longer in it, so its "
                 "rows cannot be matched. Keep the names of the fitted model's plates."
             )
-        is_known = torch.ones((), dtype=torch.bool, device=value.device)
-        for frame in msg["cond_indep_stack"]:
-            if not frame.vectorized:
-                self._check_loop(frame.name)
-            elif frame.name in site.plates:
-                axis = site.plates.index(frame.name)
-                size = frame.size if frame.size >= 0 else fn.batch_shape[frame.dim]
-                rows = self._fitted_rows(name, frame.name, size).to(value.device)
-                value = value.index_select(axis, rows.clamp(min=0))
-                is_known = is_known & (rows >= 0).reshape(-1, *[1] * (len(site.shape) - axis - 1))
-        _check_shape(msg, site, value)
-        if not is_known.all():
-            value = torch.where(is_known, value, _prior_draw(msg))
-        msg["value"] = value
+        for frame in (frame for frame in msg["cond_indep_stack"] if not frame.vectorized):
+            self._check_loop(frame.name)
+        return super()._matched(value, msg)
+
+    def _explain_shape(self, name: str, shape: tuple[int, ...]) -> str:
+        return (
+            f"Site {name!r} was fitted with shape {self._fitted.sites[name].shape}, but now has "
+            f"shape {shape}. Only the dims of plates may change."
+        )
 
     def _check_loop(self, name: str) -> None:
         plate = self._fitted.plates.get(name)
@@ -114,27 +100,18 @@ class _Carry(Messenger):
                 "rows from known ones, give the plate labels=, and name its sites after them."
             )
 
-    def _fitted_rows(self, site: str, name: str, size: int) -> Tensor:
-        """For each present row of a plate, its row in the fit, or -1."""
+    def _rows_by_position(
+        self, msg: Message, frame: CondIndepStackFrame, held: int
+    ) -> list[int] | Tensor | None:
+        site, name = msg["name"], frame.name
+        if name not in self._fitted.sites[site].plates:
+            return None
         plate, index = self._fitted.plates[name], self._indices.get(name)
-        labels = row_labels(index)
-        if labels is not None and plate.labels is not None:
-            row = {label: position for position, label in enumerate(plate.labels)}
-            if labels and plate.labels and not {*map(type, labels)} & {*map(type, plate.labels)}:
-                self._doubts.add(
-                    f"Plate {name!r} was fitted with labels like {plate.labels[0]!r}, but now has "
-                    f"labels of another type, like {labels[0]!r}. Convert any that are the same."
-                )
-            return torch.tensor([row.get(label, -1) for label in labels], dtype=torch.long)
-        if labels is not None or plate.labels is not None:
-            raise ValueError(
-                f"Plate {name!r} has labels in only one of the fit and the prediction, so the rows "
-                f"of site {site!r} cannot be matched. Give it labels= in both."
-            )
+        size = frame.size if frame.size >= 0 else msg["fn"].batch_shape[frame.dim]
         if index is not None and index["fn"].explicit and index["fn"].size == plate.size:
             return index["value"]
-        if size == plate.size and (self._same_rows or not plate.holds_data):
-            return torch.arange(size)
+        if size == plate.size and (self._same_rows or plate.labels or not plate.holds_data):
+            return None
         if not plate.holds_data:
             raise ValueError(
                 f"Site {site!r} was fitted for {plate.size} entries of plate {name!r}, which now "
@@ -146,7 +123,7 @@ class _Carry(Messenger):
                 f"taken as new rows, and site {site!r} is drawn from its prior. If they are the "
                 "same units, give the plate labels=."
             )
-        return torch.full((size,), -1)
+        return [-1] * size
 
 
 def _rows_of_parameter(name: str, labels: Labels, fitted: Labels) -> list[int]:
@@ -157,27 +134,6 @@ def _rows_of_parameter(name: str, labels: Labels, fitted: Labels) -> list[int]:
             "one from. Declare it with ppl.sample, or predict for the fitted labels only."
         )
     return [row[label] for label in labels]
-
-
-def _check_shape(msg: Message, site: SiteInfo, value: Tensor) -> None:
-    fn = msg["fn"]
-    if hasattr(fn, "batch_shape") and value.shape != fn.batch_shape + fn.event_shape:
-        raise ValueError(
-            f"Site {msg['name']!r} was fitted with shape {site.shape}, but now has shape "
-            f"{tuple(fn.batch_shape + fn.event_shape)}. Only the dims of plates may change."
-        )
-
-
-def _prior_draw(msg: Message) -> Tensor:
-    if (
-        split_mask(msg | {"mask": None})[1] is False
-        or "Improper" in type(unwrap(msg["fn"])).__name__
-    ):
-        raise ValueError(
-            f"Site {msg['name']!r} has a flat prior, from which a new entry cannot be drawn. Give "
-            "it a proper prior, or predict for the fitted entries only."
-        )
-    return msg["fn"].sample()
 
 
 def predict(

@@ -27,7 +27,7 @@ from ppl.poutine.messenger import unwrap
 from ppl.util import user_stacklevel
 
 _DRAWS_KEPT, _DRAWS_OF_LARGE_SITES = 4000, 500
-_ENTRIES_KEPT, _LARGEST_DETERMINISTIC_KEPT = 20_000_000, 5000
+_ENTRIES_KEPT = 20_000_000
 
 
 class Source:
@@ -86,7 +86,7 @@ class Source:
         """Takes MCMC's draws of the continuous latents, shaped ``(chains, draws, ...)``."""
         record, draws = self.record, {name: x.flatten(0, 1) for name, x in samples.items()}
         with self.workspace.active(record.seed):
-            record.draws = self._completed(draws, self._kept_sites())
+            record.draws = self._completed(draws, record.structure.compact("latent", "discrete"))
         record.num_chains, record.sample_stats = len(next(iter(samples.values()))), dict(stats)
 
     def draws(self) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ class Source:
         record = self.record
         if record.draws is None:
             with self.workspace.active(record.seed):
-                names = self._kept_sites()
+                names = record.structure.compact("latent", "discrete")
                 size = sum(math.prod(record.structure.sites[name].shape) for name in names)
                 count = min(max(_ENTRIES_KEPT // max(size, 1), 200), _DRAWS_KEPT) // 4 * 4
                 record.draws = self._fresh(count, names)
@@ -141,25 +141,10 @@ class Source:
             )
         return {name: draws[name] for name in names}
 
-    def _kept_sites(self) -> list[str]:
-        """The latents, and the deterministic sites of which many draws are cheap."""
-        return [
-            name
-            for name, site in self.record.structure.sites.items()
-            if site.kind in ("latent", "discrete")
-            or (
-                site.kind == "deterministic"
-                and math.prod(site.shape) <= _LARGEST_DETERMINISTIC_KEPT
-            )
-        ]
-
     def _large_sites(self) -> list[str]:
-        sites = {} if self.data is None else self.record.structure.sites
-        return [
-            name
-            for name, site in sites.items()
-            if site.kind == "deterministic" and math.prod(site.shape) > _LARGEST_DETERMINISTIC_KEPT
-        ]
+        structure = self.record.structure
+        compact = set(structure.compact())
+        return [n for n in structure.names("deterministic") if self.data and n not in compact]
 
     def _fresh(self, count: int, names: list[str]) -> Values | None:
         """New independent draws, or None if there is no way to make any."""

@@ -1,6 +1,7 @@
 """What a model's sites are: their kinds, their shapes, and the plates behind their dims."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ppl import poutine
 from ppl.compiler import jit
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.enum import config_enumerate
-from ppl.infer.tracing.draws import Values, map_draws
+from ppl.infer.tracing.draws import Given, Values, map_draws
 from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -23,6 +24,7 @@ Model = Callable[..., Any]
 
 _ELEMENTS_AT_ONCE = 10_000_000
 _DRAWS_WORTH_COMPILING = 200
+_LARGEST_COMPACT = 5000
 
 
 class SiteInfo(NamedTuple):
@@ -70,6 +72,15 @@ class Structure(NamedTuple):
         names = self.names(*kinds) if kinds else self.sites
         return sum(math.prod(self.sites[name].shape) for name in names)
 
+    def compact(self, *kinds: str) -> list[str]:
+        """The sites of these kinds, and the deterministic ones of which many draws are cheap."""
+        return [
+            name
+            for name, site in self.sites.items()
+            if site.kind in kinds
+            or (site.kind == "deterministic" and math.prod(site.shape) <= _LARGEST_COMPACT)
+        ]
+
     def labels(self, plate: str | None) -> Labels | None:
         return None if plate is None else self.plates[plate].labels
 
@@ -87,6 +98,18 @@ class Structure(NamedTuple):
                     "another shape or other labels. Use the fitted groups in their fitted order, "
                     "or start a new ppl.fit."
                 )
+
+
+class LabelledDraws(dict[str, Tensor]):
+    """Draws by site, which know the ``labels`` of each plate that they were made for."""
+
+    def __init__(self, draws: Mapping[str, Tensor], labels: Mapping[str, Labels | None]) -> None:
+        super().__init__(draws)
+        self.labels = labels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves the labels behind, as ``torch.load`` refuses classes that it does not know."""
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def value_sites(trace: Trace) -> dict[str, Message]:
@@ -164,18 +187,9 @@ class Redraw(UnconditionMessenger):
                 msg["fn"] = fn.expand(batch_shape)
 
 
-class _Given(Messenger):
-    def __init__(self, values: Values) -> None:
-        self._values = values
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["value"] is None and msg["name"] in self._values:
-            msg["value"] = self._values[msg["name"]]
-
-
 def trace_at(model: Model, values: Values, args: tuple, kwargs: dict[str, Any]) -> Trace:
     """Runs ``model`` with its unobserved sites at ``values``, where that has them."""
-    return poutine.trace(_Given(values)(model)).get_trace(*args, **kwargs)
+    return poutine.trace(Given(values)(model)).get_trace(*args, **kwargs)
 
 
 def with_discrete_posterior(model: Model, values: Values, nesting: int | None = None) -> Model:
@@ -186,7 +200,7 @@ def with_discrete_posterior(model: Model, values: Values, nesting: int | None = 
 
     marked = poutine.infer_config(config_enumerate(model), unmark)
     first_dim = None if nesting is None else -1 - nesting
-    return infer_discrete(_Given(values)(marked), first_dim, strict_enumeration_warning=False)
+    return infer_discrete(Given(values)(marked), first_dim, strict_enumeration_warning=False)
 
 
 def for_each_draw(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.infer.posterior.arviz_export import import_extra
+from ppl.common.optional import import_extra
 from ppl.infer.posterior.structure import Structure
 from ppl.ops.stats import quantile
 

@@ -51,12 +51,12 @@ class NeuTraReparam(Reparam):
         return self
 
     def _check_fitted(self) -> None:
-        if not self.guide._ready:
+        if not self.guide.latent_sites:
             raise ValueError("NeuTraReparam's guide has never been called. Fit it first.")
 
     def apply(self, msg: ReparamMessage) -> ReparamResult:
         self._check_fitted()
-        name, fn, latents = msg["name"], msg["fn"], self.guide._latents
+        name, fn, latents = msg["name"], msg["fn"], self.guide.latent_sites
         latent = next((latent for latent in latents if latent.name == name), None)
         if latent is None:
             return unchanged(msg)
@@ -113,25 +113,10 @@ class NeuTraReparam(Reparam):
         noise = primitives.sample(name, base.mask(False))
         flat, log_jacobian = self._flow(noise)
         primitives.factor(f"{name}_jacobian", log_jacobian)
-        return self.guide._split(flat, overlap=True)
+        return self.guide.split_latent(flat, overlap=True)
 
     def transform_sample(self, latent: Tensor, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Maps draws of the shared latent, with any leading dims, to the model's own sites."""
         self._check_fitted()
-        guide = self.guide
         with torch.no_grad():
-            flat, _ = self._flow(latent)
-            if not guide._has_moving_support():
-                free = guide._split(flat)
-                return {
-                    site.name: Visit(site, site.transform, None, ()).constrain(free[site.name])
-                    for site in guide._latents
-                }
-            rows = flat.reshape(-1, guide.latent_dim)
-            draws = [guide._constrain(guide._split(row), args, kwargs) for row in rows]
-        return {
-            site.name: torch.stack([draw[site.name] for draw in draws]).reshape(
-                flat.shape[:-1] + site.shape
-            )
-            for site in guide._latents
-        }
+            return self.guide.site_values(self._flow(latent)[0], *args, **kwargs)

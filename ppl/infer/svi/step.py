@@ -161,11 +161,9 @@ class Step(CompiledFunction):
         return losses
 
     def _count(self, steps: int) -> None:
-        self._stepper.step_count, self._counted = (
-            self._stepper.step_count + steps,
-            self._counted + steps,
-        )
-        self._stepper.has_run = True
+        stepper = self._stepper
+        stepper.step_count, self._counted = stepper.step_count + steps, self._counted + steps
+        stepper.has_run = True
 
     def _kl_weights(self, steps: int) -> list[Tensor] | None:
         """The schedule's next weights, if there is one; None if any is not valid."""

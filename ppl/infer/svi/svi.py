@@ -165,7 +165,7 @@ class SVI(Opaque):
             check_count("skip_steps", skip_steps, 0)
             epochs.check_batches(batches, num_epochs)
             lengths = self._step.share("counting batches", epochs.length_of(batches))
-            length = None if None in lengths else max(lengths)
+            length = None if None in lengths else max(n or 0 for n in lengths)
             total = None if length is None else max(num_epochs * length - skip_steps, 0)
             plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
             task, means = f"{num_epochs} epochs less {skip_steps} steps", []
@@ -225,11 +225,8 @@ class SVI(Opaque):
             progress, loaded, install = self._step.read(path, stage)
         with DeferInterrupt():
             install()
-            self.step_count, self._stepper.has_run, self._stepper.loaded = (
-                progress.steps,
-                has_run,
-                loaded,
-            )
+            self.step_count = progress.steps
+            self._stepper.has_run, self._stepper.loaded = has_run, loaded
         if self._stepper.elbo is not None:
             self._stepper.elbo.set_step(max(self.step_count - 1, 0))
 

@@ -11,8 +11,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl.ops.sampling import SAMPLE_INDICES
+from ppl.poutine.messenger import Messenger
+from ppl.poutine.runtime import Message
 
 Values = dict[str, Any]
+
+
+class Given(Messenger):
+    """Gives each site that has no value yet its entry of ``values``, as that stands."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is None:
+            msg["value"] = self._values.get(msg["name"])
 
 
 def map_draws(

@@ -13,7 +13,7 @@ from ppl.infer.tracing.branching import Brancher, SharedMinibatches
 from ppl.infer.tracing.checks import check_model_guide_match, check_site_shape
 from ppl.infer.tracing.dim_audit import DimAudit
 from ppl.infer.tracing.plate_coupling import SpilloverWatch, spill_through_prior_draws
-from ppl.infer.tracing.sites import PARTICLE_PLATE, sample_sites
+from ppl.infer.tracing.sites import PARTICLE_PLATE, plate_depth, sample_sites
 from ppl.ops.factors import Plate
 from ppl.poutine.block_messenger import BlockMessenger
 from ppl.poutine.enum_messenger import EnumMessenger, enumeration_strategy
@@ -232,6 +232,4 @@ def infer_plate_nesting(
     for trace in traces if check else ():
         for site in sample_sites(trace).values():
             check_site_shape(site, None)
-    sites = (site for trace in traces for site in trace.nodes.values())
-    frames = (frame for site in sites for frame in site.get("cond_indep_stack", ()))
-    return max((-frame.dim for frame in frames if frame.vectorized), default=0)
+    return plate_depth(site for trace in traces for site in trace.nodes.values())

@@ -1,5 +1,6 @@
 """What the objectives read from a sample site."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -29,12 +30,18 @@ def sample_sites(trace: Trace) -> dict[str, Message]:
 
 
 def _is_switched_off(site: Message) -> bool:
-    return site["mask"] is False or getattr(site["fn"], "_mask", None) is False
+    return site["mask"] is False or getattr(site["fn"], "counted", None) is False
 
 
 def plates_of(site: Message) -> frozenset[Plate]:
     """The vectorized plates around a site."""
     return frozenset(Plate(f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
+
+
+def plate_depth(sites: Iterable[Message]) -> int:
+    """The number of batch dims that the plates around these sites take up."""
+    frames = (frame for site in sites for frame in site.get("cond_indep_stack", ()))
+    return max((-frame.dim for frame in frames if frame.dim is not None), default=0)
 
 
 def is_subsampled(frame: CondIndepStackFrame) -> bool:
@@ -56,7 +63,7 @@ def batch_shape_of(site: Message) -> tuple[int, ...]:
 
 def plate_shape(site: Message) -> tuple[int, ...]:
     """The batch shape of a site without its enumeration dims."""
-    depth = max((-plate.dim for plate in plates_of(site)), default=0)
+    depth = plate_depth([site])
     return ((1,) * depth + batch_shape_of(site))[-depth:] if depth else ()
 
 
@@ -76,7 +83,7 @@ def split_mask(site: Message) -> tuple[td.Distribution, Mask]:
     """Returns the distribution without ``.mask()``, and all masks on the site as one."""
     fn, mask = site["fn"], True if site["mask"] is None else site["mask"]
     while isinstance(fn, MaskedDistribution):
-        mask, fn = fn._mask & mask, fn.base_dist
+        mask, fn = fn.counted & mask, fn.base_dist
     return fn, mask
 
 

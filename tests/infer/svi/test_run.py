@@ -394,7 +394,8 @@ def test_tensor_of_another_optimizer_keeps_its_gradient():
     for _ in range(3):
         theirs.zero_grad()
         svi.step()
-        assert shift.grad == -DATA.sum()
+        assert shift.grad == pytest.approx(-(DATA - shift).sum().item(), abs=1e-4)
+        theirs.step()
     assert "optimizer outside SVI" in svi.compile_report.reason
 
 

@@ -139,7 +139,7 @@ def test_recorded_gradients_equal_eager_ones():
         ppl.param("unused", ONE)
         level_model()
 
-    _, params, grads, *_ = sgd(model)._gradients((), {}, recorded=True)
+    _, params, grads, *_ = sgd(model)._stepper.gradients((), {}, recorded=True)
     assert [ppl.get_param_store().param_name(param) for param in params] == ["level"]
     assert grads == [-1.0]
 

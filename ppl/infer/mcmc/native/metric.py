@@ -22,6 +22,11 @@ class Metric(NamedTuple):
     def diagonal(cls, scale: np.ndarray) -> "Metric":
         return cls(scale, np.empty((0, len(scale))), np.empty(0))
 
+    def whiten(self, positions: np.ndarray) -> np.ndarray:
+        """Applies the inverse of ``L`` to each row."""
+        scaled = positions / self.scale
+        return scaled + (scaled @ self.directions.T * (1 / self.stretches - 1)) @ self.directions
+
     def inverse_mass(self, indices: np.ndarray, dense: bool) -> np.ndarray:
         """One block of the inverse mass matrix, or only its diagonal."""
         scale, rows = self.scale[indices], self.directions[:, indices]

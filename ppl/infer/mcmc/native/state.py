@@ -39,32 +39,71 @@ class Stat(IntEnum):
     accepted = 8
 
 
-def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in " ".join(names).split()]
-
-
 class State(ctypes.Structure):
-    """A chain's settings, its progress, and the addresses of its vectors."""
+    """A chain's settings, its progress, and the addresses of its vectors. Each is one word."""
 
-    _fields_ = [
-        *_fields(
-            ctypes.c_int64,
-            "size padded key counter",  # The length of a position, and the random stream.
-            "evaluate handle waiting budget",  # The density, and how often it may still be called.
-            "current other_end candidate sample spans scratch",  # Points and work space.
-            "scale directions stretches rank",  # The metric.
-            "done count positions gradients stats",  # Transitions, and the rows that they fill.
-            "max_depth slices max_steps jitters adapts",  # Settings.
-            "steps planned_steps depth forward moved",  # The trajectory so far.
-        ),
-        *_fields(
-            ctypes.c_double,
-            "step_size trajectory_length cautious_share",
-            "step",  # Of this transition.
-            "start_energy slice_level log_weight new_log_weight acceptance_sum",
-            "target centre updates shortfall mean_log_step min_step max_step",  # Dual averaging.
-        ),
-    ]
+    size: int  # The length of a position.
+    padded: int  # The length of each vector in memory.
+    key: int  # Of the random stream.
+    counter: int  # How many numbers the stream has given.
+
+    evaluate: int  # The address of the native gradient, or 0 if Python supplies it.
+    handle: int  # Its first argument.
+    waiting: int  # 1 while Python is asked for the gradient of the current point.
+    budget: int  # How many gradients may be taken before returning to Python.
+
+    sample: int  # The address of the chain's point, from which a transition starts.
+    current: int  # Of the end of the trajectory that is being extended.
+    other_end: int  # Of its other end.
+    candidate: int  # Of the point chosen so far from the latest doubling.
+    spans: int  # Of the spans that wait to be joined: see trajectory.py.
+    scratch: int  # Of a vector of work space.
+
+    scale: int  # The addresses of the metric's three arrays: see metric.py.
+    directions: int
+    stretches: int
+    rank: int  # The number of directions.
+
+    done: int  # How many of the transitions in hand are complete.
+    count: int  # How many there are to be.
+    positions: int  # The addresses of the tables in which each fills a row; 0 for none.
+    gradients: int
+    stats: int
+
+    max_depth: int  # The most doublings of a NUTS trajectory; 0 for plain HMC.
+    slices: int  # 1 to choose among its points by slice sampling.
+    trajectory_length: float  # Of plain HMC.
+    max_steps: int  # The most leapfrog steps that this length may take.
+    jitters: int  # 1 to draw the length uniformly up to that.
+    step_size: float
+    cautious_share: float  # Of transitions that take a smaller step: see step_size.py.
+
+    step: float  # The step size of the present transition.
+    steps: int  # How many leapfrog steps it has taken.
+    planned_steps: int  # How many plain HMC will take.
+    depth: int  # How many doublings are complete.
+    forward: int  # 1 if it is being extended forwards in time.
+    moved: int  # 1 once it has accepted a point.
+    start_energy: float
+    slice_level: float  # The largest energy error that passes.
+    log_weight: float  # Of the trajectory before the latest doubling.
+    new_log_weight: float  # Of that doubling so far.
+    acceptance_sum: float  # Over the steps so far.
+
+    adapts: int  # 1 while dual averaging tunes the step size.
+    target: float  # The mean acceptance that it aims at.
+    centre: float  # The log step size towards which it shrinks.
+    updates: float  # How many it has made.
+    shortfall: float  # The running mean of the target less the acceptance.
+    mean_log_step: float  # The running average that becomes the tuned step size.
+    min_step: float
+    max_step: float
+
+
+State._fields_ = [
+    (name, ctypes.c_double if kind is float else ctypes.c_int64)
+    for name, kind in State.__annotations__.items()
+]
 
 
 _WORDS = {

@@ -68,8 +68,8 @@ def _terms(stepper: Stepper, names: dict[Tensor, str], found: Evaluation | None)
     loss = "a function" if stepper.elbo is None else type(stepper.elbo).__name__
     return _Terms(
         params,
-        f"is at step {stepper.step_count}, with {stepper.optim.kind()} and {found.loss.numel()} loss "
-        f"from {loss}",
+        f"is at step {stepper.step_count}, with {stepper.optim.kind()} and "
+        f"{found.loss.numel()} loss from {loss}",
     )
 
 
