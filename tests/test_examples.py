@@ -23,7 +23,7 @@ def test_quickstart_agrees_with_least_squares(monkeypatch, capsys):
     design = np.column_stack([penguins.flipper_length_mm / 10, groups])
     slope = np.linalg.lstsq(design, penguins.body_mass_g / 1000)[0][0]
     estimates = re.findall(r"^slope\s+(\S+)\s+(\S+)", output, re.MULTILINE)
-    assert len(estimates) == 2 and "compiled" in output and "rustworthy" in output
+    assert len(estimates) == 2 and "compiled" in output and "\nTrustworthy" in output
     for mean, sd in estimates:
         assert float(mean) == pytest.approx(slope, abs=float(sd) / 2)
 

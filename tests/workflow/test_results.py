@@ -88,7 +88,7 @@ def test_mcmc_exports_through_the_same_converter(counties):
 
 def test_missing_extra_says_how_to_install_it(counties, monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[arviz\]"'):
+    with pytest.raises(ImportError, match="pip install arviz"):
         counties.fit.to_arviz()
 
 

@@ -132,7 +132,7 @@ class AutoContinuous(AutoGuide):
         """The marginal quantiles of each site, stacked along a new first dim."""
         with self._summarising(args, kwargs):
             normal = self._loc_scale(*args, **kwargs)
-            locs, scales = ({}, {}) if normal is None else map(self._split, normal)
+            locs, scales = ({}, {}) if normal is None else map(self.split_latent, normal)
             normals = {name: (loc, scales[name]) for name, loc in locs.items()}
 
             def draw_free(count: int) -> Values:

@@ -144,14 +144,14 @@ def test_users_own_kernel():
 
 
 def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
-    def show(self, done, slowest, details):
+    def show(self, bar, done, slowest, details):
         if slowest > 200:
             signal.raise_signal(signal.SIGINT)
 
     mcmc = MCMC(NUTS(model), 1_000_000, 100, num_chains=2, disable_progbar=True)
     ppl.set_rng_seed(0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runs._Bar, "show", show)
+        patch.setattr(runs.RunPlan, "show", show)
         patch.setattr(runs, "_ROUND_SECONDS", 0.01)
         mcmc.run()
     kept = mcmc.get_samples(group_by_chain=True)["loc"]
@@ -242,7 +242,7 @@ def discrete_bound(x):
 @pytest.mark.parametrize(
     ("rest", "words"),
     [
-        (subsampled, "'y' is in the plate 'rows'"),
+        (subsampled, "'y' is in the subsampled plate 'rows'"),
         (crossed, "(?s)'y'.*squeeze"),
         (discrete_bound, "'y' depends on a discrete site"),
         (lambda x: ppl.sample("count", dist.Poisson(3.0)), "'count' is discrete"),
