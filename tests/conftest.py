@@ -8,9 +8,11 @@ import pytest
 
 import ppl
 from ppl.ambient import HANDLER_STACK
+from ppl.compiler.ir import verifier
 
 
 def pytest_configure(config):
+    verifier.enabled = True
     # Workers and their subprocesses inherit this. With a thread a core in each, they would spend
     # their time spinning on each other.
     if config.getoption("numprocesses", None):

@@ -55,10 +55,6 @@ LAYERS = {
     "ppl.infer.svi": ["*", "distributed", "svi"],
     "ppl.infer.mcmc": ["native", "*"],
 }
-# Imports that still point upwards.
-UPWARD = {
-    ("ppl.compiler.rules.linear_algebra", "ppl.compiler.cpu.products"),
-}
 MOST_FILES = 24
 FILE_PER_NAME = {"ppl.distributions", "ppl.poutine"}  # Pyro gives each handler a module.
 
@@ -100,7 +96,7 @@ def test_no_module_imports_a_later_layer(folder):
         if f"{imported}.".startswith(f"{folder}.")
         and layer(folder, imported) > layer(folder, module)
     }
-    assert not upward - UPWARD
+    assert not upward
 
 
 def test_every_folder_with_subfolders_orders_them():

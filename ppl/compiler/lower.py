@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ppl.compiler.errors import CompileError, changing_read
 from ppl.compiler.ir.arithmetic import NATIVE_DTYPES
+from ppl.compiler.ir.fusion import live_nodes
 from ppl.compiler.ir.graph import (
     RANDOM,
     STATE,
     VIRTUAL,
+    Delegation,
     Graph,
     Node,
     Value,
@@ -41,34 +43,49 @@ class Output(NamedTuple):
 
 @dataclass
 class Lowered:
-    """A recorded call as a graph."""
+    """A recorded call as a graph: all that a back end is given."""
 
+    graph: Graph = field(default_factory=Graph)
     inputs: dict[Hashable, Node] = field(default_factory=dict)
     constants: dict[Node, Tensor] = field(default_factory=dict)
     # The new contents of each input that the call writes to.
     updates: dict[Hashable, Node] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
-    checks: list[Node] = field(default_factory=list)
     # By position on the tape: the results of random operators, and reads that depend on them.
     draws: dict[int, list[Value]] = field(default_factory=dict)
     random_reads: set[int] = field(default_factory=set)
     # Floats that Python read, each with the constant that it must go on equalling.
     float_reads: list[tuple[Value, Tensor]] = field(default_factory=list)
 
+    @property
+    def results(self) -> list[Node]:
+        """The nodes that each step writes out."""
+        nodes = [*self.updates.values(), *(output.node for output in self.outputs)]
+        return [node for node in nodes if 0 not in node.shape]
+
+    @property
+    def inspected(self) -> list[Node]:
+        """The nodes that Python may look at after a step."""
+        views = [draw for draws in self.draws.values() for draw in draws]
+        return [view.node for view in views + [read for read, _ in self.float_reads]]
+
+    def live(self) -> list[Node]:
+        """The nodes that have to be computed, each after its operands."""
+        return live_nodes([*self.graph.checks, *self.inspected, *self.results])
+
 
 def lower(tape: Tape, feeds: frozenset[Hashable] = frozenset()) -> Lowered:
     """Lowers a tape. ``feeds`` names the inputs that are given anew for each step."""
-    graph = Graph()
-    with graph.building():
-        lowering = _Lowering(tape, feeds)
+    lowered = Lowered()
+    with lowered.graph.building():
+        lowering = _Lowering(tape, feeds, lowered)
         token = CONTEXT.set(lowering)
         try:
             for position, entry in enumerate(tape.entries):
                 lowering.add(position, entry)
         finally:
             CONTEXT.reset(token)
-        lowered = lowering.finish()
-    lowered.checks = graph.checks
+        lowering.finish()
     return lowered
 
 
@@ -90,8 +107,8 @@ class _Lowering:
     result: Ref
     is_in_place: bool
 
-    def __init__(self, tape: Tape, feeds: frozenset[Hashable]) -> None:
-        self.tape, self.lowered = tape, Lowered()
+    def __init__(self, tape: Tape, feeds: frozenset[Hashable], lowered: Lowered) -> None:
+        self.tape, self.lowered = tape, lowered
         self.contents: dict[int, Value] = {}
         self.views: dict[int, tuple[Layout, Value]] = {}  # The last write, to skip restriding it.
         self.random_words = 0
@@ -132,10 +149,10 @@ class _Lowering:
             self._write(ref, value.cast(ref.dtype).expand(ref.layout.shape))
         if is_random:
             self.lowered.draws[position] = [
-                self._in_memory(self._read(ref)) for ref in collect(entry.result, Ref)
+                self._read(ref).in_memory() for ref in collect(entry.result, Ref)
             ]
 
-    def finish(self) -> Lowered:
+    def finish(self) -> None:
         for index, storage in enumerate(self.tape.storages):
             if storage.written and storage.size:
                 self.lowered.updates[storage.source] = _filling(self.contents[index])
@@ -146,7 +163,6 @@ class _Lowering:
                 order, strides = list(range(len(shape))), dense_strides(shape)
             node = _filling(self._read(ref).pick(order))
             self.lowered.outputs.append(Output(node, Layout(shape, strides, 0)))
-        return self.lowered
 
     def _constant(self, flat: Tensor, inline: bool = True) -> Value:
         if inline and flat.dtype in NATIVE_DTYPES and len(flat) == 1:
@@ -175,11 +191,6 @@ class _Lowering:
         else:
             self.contents[ref.storage] = scatter(self._content(ref), ref.layout, value)
         self.views[ref.storage] = ref.layout, value
-
-    def _in_memory(self, value: Value) -> Value:
-        """A value that a tensor can view."""
-        is_viewable = value.node.op not in VIRTUAL and min(value.strides, default=0) >= 0
-        return value if is_viewable or not value.size else value.dense()
 
     def _by_rule(self, entry: Operation, targets: list[Ref]) -> list[Value] | None:
         assert entry.op is not None
@@ -233,7 +244,7 @@ class _Lowering:
         if is_random:
             args.append(self.random_bits(()))
         results: list[Value] = []
-        call = Node("call", torch.uint8, (), args, (entry, results))
+        call = Node("call", torch.uint8, (), args, Delegation(entry, results))
         if entry.has_dynamic_shape and call.varies:
             raise CompileError(
                 f"the shape that {entry.op} gives depends on parameters or random draws "
@@ -263,7 +274,7 @@ class _Lowering:
         flat, is_float = seen.reshape(-1), value.dtype.is_floating_point
         expected: Any = self._constant(flat, inline=not is_float).reshape(value.shape)
         if is_float:
-            self.lowered.float_reads.append((self._in_memory(value), flat.view(value.shape)))
+            self.lowered.float_reads.append((value.in_memory(), flat.view(value.shape)))
             require(value.eq(expected) | (value.isnan() & expected.isnan()))
         elif value.dtype == torch.bool and expected.constant is not None:
             require(value if expected.constant else ~value)

@@ -7,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.compiler.ir.graph import Node, Value
+from ppl.compiler.ir.graph import Delegation, Node, Value
 from ppl.compiler.ir.layout import Layout
-from ppl.compiler.ir.tape import Operation, Ref, collect, substitute
+from ppl.compiler.ir.tape import Ref, collect, substitute
 from ppl.compiler.torch_internals import traits, written_arguments
 
 aten = torch.ops.aten
 
 # Their results are large enough that writing them in place matters.
-_WITH_OUT = {
-    op.default: op.out for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv)
-}
+_WITH_OUT = {op.default: op.out for op in (aten.mm, aten.bmm)}
 
 
 def tensor_at(address: int, view: Value) -> Tensor:
@@ -33,8 +31,8 @@ class TorchCall:
     """One operator. Its table holds the addresses of ``views``: arguments, then results."""
 
     def __init__(self, node: Node) -> None:
-        self.entry: Operation = node.attr[0]
-        self.views: list[Value] = [*node.args, *node.attr[1]]
+        self.entry, results = node.of(Delegation)
+        self.views: list[Value] = [*node.args, *results]
         self._arguments = len(node.args)
         self._bound: dict[tuple[int, ...], tuple[Any, Any, list[Tensor]]] = {}
         assert self.entry.op is not None

@@ -15,7 +15,7 @@ from ppl.compiler.cpu.serial import ALGORITHMS
 from ppl.compiler.cpu.tiling import Stage, folds_rows
 from ppl.compiler.ir.arithmetic import identity
 from ppl.compiler.ir.fusion import Kernel
-from ppl.compiler.ir.graph import RANDOM, Node, Value
+from ppl.compiler.ir.graph import RANDOM, Algorithm, Fold, Node, Placement, Value
 from ppl.compiler.ir.layout import Shape, dense_strides, row_axis
 from ppl.compiler.llvm import samplers, special  # noqa: F401 (registers routines)
 from ppl.compiler.llvm.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
@@ -91,7 +91,7 @@ class _Writer:
     def write(self) -> Reg:
         first = self.kernel.nodes[0]
         if first.op == "serial":
-            name, *sizes = first.attr
+            name, sizes, _ = first.of(Algorithm)
             ALGORITHMS[name](self._base(first), *(self._base(a.node) for a in first.args), *sizes)
             return self.function.constant(0)
         self._nest(0)
@@ -108,7 +108,7 @@ class _Writer:
             if node.op in ("reduce", "scan") and self._accumulation_depth(node) == depth
         ]
         for node in starting:
-            start = identity(self._combiner(node), node.dtype)
+            start = identity(node.of(Fold).combiner, node.dtype)
             self.accumulators[node] = Var(self.function.constant(start, node.dtype, self.width))
         if depth == len(self.order):
             for node in self.kernel.nodes:
@@ -147,15 +147,12 @@ class _Writer:
         self.counted = counted
         del self.indices[axis]
 
-    def _combiner(self, node: Node) -> str:
-        return str(node.attr if node.op == "scan" else node.attr[0])
-
     def _accumulation_depth(self, node: Node) -> int:
         """How many loops enclose the part of a fold that stays in a register."""
         if node.op == "scan":
             return len(self.domain) - 1
         depth = len(self.order)
-        while depth and self.order[depth - 1] in node.attr[1]:
+        while depth and self.order[depth - 1] in node.of(Fold).axes:
             depth -= 1
         return depth
 
@@ -171,7 +168,7 @@ class _Writer:
                     if arg.node not in inside and arg.node.op != "const":
                         self._base(arg.node, arg.offset)
                 if node in self.in_arena or node in self.external:
-                    self._base(node, node.attr.offset if node.op == "scatter" else 0)
+                    self._base(node, node.of(Placement).offset if node.op == "scatter" else 0)
 
     def _operands(self, node: Node) -> tuple[Value, ...]:
         """The arguments that are read at the current element."""
@@ -198,8 +195,8 @@ class _Writer:
         node = view.node
         if node in self.values:
             return self.values[node]
-        if node.op == "const":
-            return self.function.constant(node.attr, node.dtype)
+        if view.constant is not None:
+            return self.function.constant(view.constant, node.dtype)
         key = (node, view.strides, view.offset)
         if key not in self.values:
             self.values[key] = self._load(view, self._position(view.strides))
@@ -250,8 +247,8 @@ class _Writer:
             self._scatter(node, *args)
             return
         if op in ("reduce", "scan"):
-            combiner, accumulator = self._combiner(node), self.accumulators[node]
-            if self.counted is not None and len(self.domain) - 1 in node.attr[1]:
+            combiner, accumulator = node.of(Fold).combiner, self.accumulators[node]
+            if self.counted is not None and len(self.domain) - 1 in node.of(Fold).axes:
                 args[0] = self.counted.where(args[0], identity(combiner, node.dtype))
             accumulator.value = value = accumulator.value.map(combiner, args[0])
             if op == "reduce":
@@ -274,7 +271,7 @@ class _Writer:
             # Stray numbers in idle lanes could send a routine down a slow path.
             args = [self.present.where(arg, 1) for arg in args]
         options = [node.dtype] if node.op in ("uniform", "normal") else []
-        options += [] if node.attr is None else [node.attr]
+        options += [] if node.detail is None else [node.detail]
         self.function.inline = node.op in _INLINED and math.prod(self.domain) >= _WORTH_INLINING
         return self.function.run(node.op, args, *options)
 
@@ -283,17 +280,17 @@ class _Writer:
         return None if len(node.shape) == 1 and node in self.in_arena else self.present
 
     def _scatter(self, node: Node, value: Reg, offset: Reg) -> None:
-        base = self._base(node, node.attr.offset)
-        position = self._position(node.attr.strides) + offset
+        base = self._base(node, node.of(Placement).offset)
+        position = self._position(node.of(Placement).strides) + offset
         value = value.splat(self.width)
-        if node.attr.accumulate:
+        if node.of(Placement).accumulate:
             old = self.function.load(base, position, node.dtype, self.width)
             value = old + value if self.counted is None else self.counted.where(old + value, old)
         self.function.store(value, base, position, self.present)
 
     def _store_total(self, node: Node, total: Reg, depth: int) -> None:
         """Adds a register's fold to the result, over whichever outer loops are folded too."""
-        combiner, folded = node.attr
+        combiner, folded = node.of(Fold)
         kept = [axis for axis in range(len(self.domain)) if axis not in folded]
         strides = dict(zip(kept, dense_strides([self.domain[a] for a in kept]), strict=True))
         position = self._position(tuple(strides.get(axis, 0) for axis in range(len(self.domain))))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ppl.compiler.cpu.memory import MAX_LANES
 from ppl.compiler.cpu.tiling import TILE_LANES, WORTH_TILING
 from ppl.compiler.ir.fusion import Kernel
+from ppl.compiler.ir.graph import Fold, Placement
 from ppl.compiler.ir.layout import row_axis
 from ppl.compiler.llvm.builder import ROUTINES
 from ppl.compiler.llvm.engine import vector_bytes
@@ -26,7 +27,9 @@ def plan_nest(kernel: Kernel, is_tiled: bool) -> Nest:
     order, last = list(range(len(domain))), len(domain) - 1
     if not domain or first.op == "scan":
         return Nest(order, 1)
-    if first.op == "scatter" and (first.attr.strides[-1] != 1 or first.args[1].strides[-1]):
+    if first.op == "scatter" and (
+        first.of(Placement).strides[-1] != 1 or first.args[1].strides[-1]
+    ):
         return Nest(order, 1)  # Two lanes might hit one address.
     floats = [node.dtype.itemsize for node in kernel.nodes if node.dtype.is_floating_point]
     native = min(vector_bytes() // min(floats, default=4), 16)
@@ -36,7 +39,7 @@ def plan_nest(kernel: Kernel, is_tiled: bool) -> Nest:
     # A whole row in registers lets sums over rows stay there too.
     if whole_row <= (min(8 * native, MAX_LANES) if is_light else native) and not cuts_last:
         return Nest(order[:-1], whole_row, is_light)
-    folds = [node.attr[1] for node in kernel.nodes if node.op == "reduce"]
+    folds = [node.of(Fold).axes for node in kernel.nodes if node.op == "reduce"]
     if not (is_light and folds):
         return Nest(order, native, is_light)
     # Several registers hide the latency of a running sum.

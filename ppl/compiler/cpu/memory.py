@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ppl.compiler.cpu.tiling import Stage
 from ppl.compiler.ir.fusion import SOLO, Kernel, needs_computing
-from ppl.compiler.ir.graph import Node
+from ppl.compiler.ir.graph import Delegation, Node
 
 CACHE_LINE = 64  # Bytes.
 # Kernels may read one whole vector, of up to this many lanes, where less is left.
@@ -17,7 +17,7 @@ def results_of(kernel: Kernel) -> list[Node]:
     """The nodes whose values a kernel produces."""
     first = kernel.nodes[0]
     if first.op == "call":
-        return [result.node for result in first.attr[1]]
+        return [result.node for result in first.of(Delegation).results]
     return [node for node in kernel.nodes if node.op != "guard"]
 
 

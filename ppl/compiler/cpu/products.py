@@ -4,22 +4,61 @@ Each tile computes a panel of the result's columns. A block at an edge overlaps 
 and writes the same numbers again.
 """
 
+from collections.abc import Iterable
+
+import torch
 from torch import dtype as DType
 
+from ppl.compiler.ir.graph import Algorithm, Delegation, Node, Value
+from ppl.compiler.ir.layout import Layout
+from ppl.compiler.ir.tape import Operation, Ref
 from ppl.compiler.llvm.builder import BOOL, Reg, Var
-from ppl.compiler.llvm.engine import vector_bytes
+from ppl.compiler.llvm.engine import has_slow_blas, vector_bytes
 
 BLOCK_ROWS = 6
 DOT_ROWS, DOT_COLUMNS = 3, 4
+_CACHED_MATRIX = 2**19  # Elements.
+_LONG_DOT = 64  # Terms.
 
 
 def panel_width(dtype: DType, by_dots: bool) -> int:
     return DOT_COLUMNS if by_dots else 2 * vector_bytes() // dtype.itemsize
 
 
-def panels(name: str, dtype: DType, sizes: tuple[int, ...], *layout: object) -> int:
-    """How many tiles the algorithm ``name`` of this module has."""
-    return -(-sizes[2] // panel_width(dtype, name == "product_by_dots"))
+def choose_products(nodes: Iterable[Node]) -> None:
+    """Turns each ``matmul`` into one of this module's algorithms, or into a call of torch's."""
+    for node in nodes:
+        if node.op == "matmul":
+            node.become(_blocked(*node.args) or _by_torch(node))
+
+
+def _blocked(a: Value, b: Value) -> Node | None:
+    """Products that fit in the cache run natively where that beats torch's BLAS."""
+    if a.ndim > 2 or not a.dtype.is_floating_point or not has_slow_blas():
+        return None
+    sizes = rows, inner, columns = (*a.shape, b.shape[1])
+    by_dots = b.strides[0] == 1 and a.strides[1] == 1 and inner >= _LONG_DOT
+    width = panel_width(a.dtype, by_dots)
+    if rows < BLOCK_ROWS or columns < width or max(a.size, b.size) > _CACHED_MATRIX:
+        return None
+    panels = -(-columns // width)
+    if by_dots:
+        b, algorithm = b.pick([1, 0]), Algorithm("product_by_dots", (a.dtype, sizes), panels)
+    else:
+        a, strides = (a.pick([1, 0]), (1, rows)) if a.strides[0] == 1 else (a, (inner, 1))
+        algorithm = Algorithm("product", (a.dtype, sizes, strides), panels)
+    return Node("serial", a.dtype, (rows, columns), [a.dense(), b.dense()], algorithm, ())
+
+
+def _by_torch(node: Node) -> Node:
+    args = [arg.in_memory() for arg in node.args]
+    *operands, result = (
+        Ref(0, x.dtype, Layout(x.shape, x.strides, 0)) for x in (*args, node.view())
+    )
+    op = torch.ops.aten.mm if len(node.shape) == 2 else torch.ops.aten.bmm
+    operation = Operation(op.default, operands, {}, result, [])
+    call = Node("call", torch.uint8, (), args, Delegation(operation, [node.view()]))
+    return Node("result", node.dtype, node.shape, [call.view()])
 
 
 def product(

@@ -12,8 +12,8 @@ from ppl.compiler.cpu.calls import TorchCall, tensor_at
 from ppl.compiler.cpu.driver import Failure, Plan, Tiles, driver
 from ppl.compiler.cpu.kernel import Address, write_kernel
 from ppl.compiler.cpu.memory import Arena
-from ppl.compiler.cpu.tiling import Stage, tile
-from ppl.compiler.ir.fusion import give_scatters_own_bases, live_nodes, schedule
+from ppl.compiler.cpu.pipeline import make_schedule
+from ppl.compiler.cpu.tiling import Stage
 from ppl.compiler.ir.graph import Node, Value
 from ppl.compiler.llvm.builder import Module
 from ppl.compiler.llvm.engine import compile_module
@@ -27,23 +27,6 @@ class _Task(NamedTuple):
     table: list[Address]
 
 
-def _plan_stages(lowered: Lowered, hoist: bool) -> tuple[list[Stage], list[Stage], set[Node]]:
-    """The stages that run once, those that run each step, and the nodes that must stay put."""
-    results = [*lowered.updates.values(), *(output.node for output in lowered.outputs)]
-    results = [node for node in results if 0 not in node.shape]
-    views = [draw for draws in lowered.draws.values() for draw in draws]
-    pinned = dict.fromkeys(view.node for view in views + [read for read, _ in lowered.float_reads])
-    nodes = live_nodes([*lowered.checks, *pinned, *results])
-    # Bases that were replaced by private copies may now be dead.
-    order = give_scatters_own_bases(nodes, set(pinned))
-    live = set(live_nodes([*lowered.checks, *pinned, *results]))
-    each_step = set(results) | {node for node in live if node.varies or not hoist}
-    body = [node for node in order if node in each_step]
-    once = [node for node in order if node in live and node not in each_step]
-    pinned.update((a.node, None) for node in body for a in node.args if a.node not in each_step)
-    return tile(schedule(once)), tile(schedule(body)), set(pinned)
-
-
 class Program:
     """Runs steps. A step is committed whole, or rejected without changing anything.
 
@@ -52,7 +35,7 @@ class Program:
     """
 
     def __init__(self, lowered: Lowered, per_step: Collection[Hashable], hoist: bool) -> None:
-        once, body, pinned = _plan_stages(lowered, hoist)
+        once, body, pinned = make_schedule(lowered, hoist)
         self._constants = lowered.constants
         self._make_slots(lowered, per_step)
         arena = Arena([*once, *body], pinned, self._slot_of)

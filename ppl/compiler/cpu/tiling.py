@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ppl.compiler.cpu.products import panels
 from ppl.compiler.ir.fusion import Kernel
-from ppl.compiler.ir.graph import Node, Value
+from ppl.compiler.ir.graph import Algorithm, Fold, Node, Value
 from ppl.compiler.ir.layout import dense_strides, row_axis
 
 WORTH_TILING = 2**15  # Elements.
@@ -49,8 +48,8 @@ def tile(kernels: list[Kernel]) -> list[Stage]:
             stages += _stages(group)
             group, makers = [], {}
         first = kernel.nodes[0]
-        if first.op == "serial" and first.attr[0].startswith("product"):
-            stages.append(Stage([kernel], panels(*first.attr)))
+        if first.op == "serial":
+            stages.append(Stage([kernel], first.of(Algorithm).parts))
         elif kernel.rows < 2 * TILE_LANES:
             stages.append(Stage([kernel]))
         else:
@@ -61,7 +60,7 @@ def tile(kernels: list[Kernel]) -> list[Stage]:
 
 def folds_rows(node: Node) -> bool:
     """Whether ``node`` reduces over the axis that tiles cut."""
-    return node.op == "reduce" and row_axis(node.domain) in node.attr[1]
+    return node.op == "reduce" and row_axis(node.domain) in node.of(Fold).axes
 
 
 def _follows_by_rows(kernel: Kernel, makers: dict[Node, Kernel]) -> bool:
@@ -81,7 +80,7 @@ def _is_row_aligned(view: Value, axis: int) -> bool:
     producer = view.node
     rows = row_axis(producer.domain)
     if producer.op == "reduce":
-        rows -= sum(folded < rows for folded in producer.attr[1])
+        rows -= sum(folded < rows for folded in producer.of(Fold).axes)
     stride = dense_strides(producer.shape)[rows]
     period = stride * producer.shape[rows]
     within = view.offset % period + sum(
@@ -105,7 +104,7 @@ def _stages(group: list[Kernel]) -> list[Stage]:
         for position, node in enumerate(kernel.nodes):
             if folds_rows(node):
                 shape = (stage.tiles, *node.shape)
-                partial = Node("reduce", node.dtype, shape, node.args, node.attr, node.domain)
+                partial = Node("reduce", node.dtype, shape, node.args, node.detail, node.domain)
                 kernel.nodes[position] = partial
                 totals += _combine(partial, node)
     return [stage, *(Stage([kernel]) for kernel in totals)]
@@ -115,6 +114,13 @@ def _combine(partial: Node, node: Node) -> list[Kernel]:
     """Redefines ``node`` as the fold of the tiles' results."""
     wide = torch.float64 if node.dtype == torch.float32 else node.dtype
     widened = Node("cast", wide, partial.shape, [partial.view()])
-    total = Node("reduce", wide, node.shape, [widened.view()], (node.attr[0], (0,)), partial.shape)
-    node.op, node.args, node.attr, node.domain = "cast", (total.view(),), None, node.shape
+    total = Node(
+        "reduce",
+        wide,
+        node.shape,
+        [widened.view()],
+        Fold(node.of(Fold).combiner, (0,)),
+        partial.shape,
+    )
+    node.become(Node("cast", node.dtype, node.shape, [total.view()]))
     return [Kernel(partial.shape, [widened, total]), Kernel(node.shape, [node])]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ppl.compiler.ir.graph import VIRTUAL, Node
+from ppl.compiler.ir.graph import VIRTUAL, Delegation, Node
 from ppl.compiler.ir.layout import Shape, row_axis
 
 # LLVM's time grows faster than a function's length, so long programs are cut into short ones.
@@ -49,7 +49,7 @@ def live_nodes(roots: Iterable[Node]) -> list[Node]:
         if expanded:
             order.append(node)
             if node.op == "call":
-                order += [result.node for result in node.attr[1]]
+                order += [result.node for result in node.of(Delegation).results]
         elif node.op == "result":
             stack.append((node.args[0].node, False))
         elif node not in visited and needs_computing(node):
@@ -59,10 +59,9 @@ def live_nodes(roots: Iterable[Node]) -> list[Node]:
     return order
 
 
-def give_scatters_own_bases(nodes: list[Node], pinned: set[Node]) -> list[Node]:
+def give_scatters_own_bases(nodes: list[Node], pinned: set[Node]) -> None:
     """Copies each base that is needed elsewhere, since a scatter writes into its base."""
     uses = Counter(arg.node for node in nodes for arg in node.args)
-    order = []
     for node in nodes:
         if node.op == "scatter":
             *operands, view = node.args
@@ -72,12 +71,9 @@ def give_scatters_own_bases(nodes: list[Node], pinned: set[Node]) -> list[Node]:
                 source = base.args if base.op == "copy" else [view]
                 copy = Node("copy", base.dtype, base.shape, source, varies=node.varies)
                 node.args = (*operands, copy.view())
-                order.append(copy)
-        order.append(node)
-    return order
 
 
-def _reads_in_registers(consumer: Node, producers: set[Node]) -> bool:
+def reads_in_registers(consumer: Node, producers: set[Node]) -> bool:
     """Whether ``consumer`` needs only the element that ``producers`` have just computed."""
     return all(
         arg.is_whole and arg.node.op != "reduce" and not (consumer.op == "gather" and position == 0)
@@ -86,7 +82,7 @@ def _reads_in_registers(consumer: Node, producers: set[Node]) -> bool:
     )
 
 
-def schedule(nodes: Sequence[Node]) -> list[Kernel]:
+def fuse(nodes: Sequence[Node]) -> list[Kernel]:
     """Orders ``nodes`` into kernels. Operands that are not among them count as computed."""
     rank = {node: position for position, node in enumerate(nodes)}
     consumers: dict[Node, list[Node]] = defaultdict(list)
@@ -120,7 +116,7 @@ def schedule(nodes: Sequence[Node]) -> list[Kernel]:
                 if waiting[consumer]:
                     continue
                 fits = consumer.domain == domain and consumer.op not in SOLO
-                if fits and _reads_in_registers(consumer, inside):
+                if fits and reads_in_registers(consumer, inside):
                     make_ready(consumer)
                 else:
                     later.append(consumer)
@@ -164,7 +160,7 @@ def _sink(
                 continue
             users = [consumer for consumer in consumers[node] if home[consumer] == first_use]
             if len(target.nodes) < 2 * _MAX_KERNEL_NODES and all(
-                _reads_in_registers(user, {node}) for user in users
+                reads_in_registers(user, {node}) for user in users
             ):
                 home[node] = first_use
                 target.nodes.append(node)

@@ -10,13 +10,14 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
 from ppl.compiler.ir.arithmetic import COMPARISONS, Arithmetic, Number
 from ppl.compiler.ir.layout import Layout, Shape, broadcast, compose, dense_strides, loop_order
+from ppl.compiler.ir.tape import Operation
 
 # What a node depends on, as bits. A node with neither is computed once a run.
 STATE, RANDOM = 1, 2
@@ -25,10 +26,45 @@ STATE, RANDOM = 1, 2
 VIRTUAL = frozenset({"const", "iota"})
 
 
+class Fold(NamedTuple):
+    """What a ``reduce`` or a ``scan`` does: it joins elements along these axes of its domain."""
+
+    combiner: str
+    axes: tuple[int, ...]
+
+
+class Placement(NamedTuple):
+    """Where a ``scatter`` writes before its offsets apply, and whether it adds or overwrites."""
+
+    strides: Shape
+    offset: int
+    accumulate: bool
+
+
+class Algorithm(NamedTuple):
+    """The routine that a ``serial`` node runs, and the sizes that it takes after its operands."""
+
+    name: str
+    options: tuple[Hashable, ...]
+    parts: int = 1  # How many pieces of the result can be computed side by side.
+
+
+class Delegation(NamedTuple):
+    """The operator that a ``call`` leaves to torch, and the ``result`` nodes that it fills."""
+
+    operation: Operation
+    results: list["Value"]
+
+
+# A number is the value of a ``const``, or the order of a ``polygamma``.
+Detail = Number | Fold | Placement | Algorithm | Delegation | None
+_D = TypeVar("_D", Fold, Placement, Algorithm, Delegation)
+
+
 class Node:
     """One primitive. ``domain`` is the loop nest that computes it, ``shape`` what it yields."""
 
-    __slots__ = ("args", "attr", "domain", "dtype", "op", "shape", "varies")
+    __slots__ = ("args", "detail", "domain", "dtype", "op", "shape", "varies")
 
     def __init__(
         self,
@@ -36,15 +72,26 @@ class Node:
         dtype: torch.dtype,
         shape: Shape,
         args: Sequence["Value"] = (),
-        attr: Any = None,
+        detail: Detail = None,
         domain: Shape | None = None,
         varies: int = 0,
     ) -> None:
-        self.op, self.dtype, self.shape, self.args, self.attr = op, dtype, shape, tuple(args), attr
+        self.op, self.dtype, self.shape, self.args = op, dtype, shape, tuple(args)
+        self.detail = detail
         self.domain = shape if domain is None else domain
         for arg in args:
             varies |= arg.node.varies
         self.varies: int = varies
+
+    def of(self, kind: type[_D]) -> _D:
+        """The detail, which the caller knows from ``op`` to be of this kind."""
+        assert isinstance(self.detail, kind), f"a {self.op} has no {kind.__name__}"
+        return self.detail
+
+    def become(self, other: "Node") -> None:
+        """Computes what ``other`` does from now on, for all that read this node."""
+        self.op, self.args, self.detail = other.op, other.args, other.detail
+        self.domain = other.domain
 
     def view(self, shape: Shape | None = None) -> "Value":
         """The whole node, in its own shape or another of the same size."""
@@ -77,17 +124,17 @@ def shared(
     dtype: torch.dtype,
     shape: Shape,
     args: Sequence["Value"] = (),
-    attr: Hashable = None,
+    detail: Detail = None,
     domain: Shape | None = None,
 ) -> Node:
     """The graph's one node with these fields."""
     nodes = _GRAPH.get().nodes
     # repr tells 0.0 from -0.0, and makes NaN equal to itself.
-    label = repr(attr) if op == "const" else attr
+    label = repr(detail) if op == "const" else detail
     key = (op, dtype, shape, label, domain, *[(a.node, a.strides, a.offset) for a in args])
     node = nodes.get(key)
     if node is None:
-        node = nodes[key] = Node(op, dtype, shape, args, attr, domain)
+        node = nodes[key] = Node(op, dtype, shape, args, detail, domain)
     return node
 
 
@@ -114,7 +161,7 @@ class Value(Arithmetic):
     @property
     def constant(self) -> Number | None:
         """The number that fills this value, if that is known now."""
-        return self.node.attr if self.node.op == "const" else None
+        return cast(Number, self.node.detail) if self.node.op == "const" else None
 
     @property
     def is_whole(self) -> bool:
@@ -172,6 +219,11 @@ class Value(Arithmetic):
     def reshape(self, shape: Sequence[int]) -> "Value":
         return self.restride(Layout(tuple(shape), dense_strides(shape), 0))
 
+    def in_memory(self) -> "Value":
+        """The same elements, where a tensor can view them."""
+        is_viewable = self.node.op not in VIRTUAL and min(self.strides, default=0) >= 0
+        return self if is_viewable or not self.size else self.dense()
+
     def dense(self) -> "Value":
         """The same elements, filling a node of their own in row-major order."""
         source = self.squeeze()
@@ -192,7 +244,7 @@ def constant(number: Number, dtype: torch.dtype) -> Value:
     elif not dtype.is_complex:
         limits = torch.iinfo(dtype)
         number = (int(number) - limits.min) % 2**limits.bits + limits.min
-    return Value(shared("const", dtype, (), attr=number), (), ())
+    return Value(shared("const", dtype, (), detail=number), (), ())
 
 
 def iota(shape: Shape, axis: int | None = None, start: int = 0) -> Value:
@@ -206,7 +258,12 @@ def iota(shape: Shape, axis: int | None = None, start: int = 0) -> Value:
 def require(condition: Value) -> None:
     """Rejects any step on which an element of ``condition`` is false."""
     node = condition.node
-    if node.op == "reduce" and node.attr[0] == "and" and condition.size == 1 and not node.shape:
+    if (
+        node.op == "reduce"
+        and node.of(Fold).combiner == "and"
+        and condition.size == 1
+        and not node.shape
+    ):
         require(node.args[0])
     elif condition.constant is not True and condition.size:
         keep(over_domain("guard", torch.bool, [condition]).node)
@@ -217,14 +274,14 @@ def keep(node: Node) -> None:
     _GRAPH.get().checks.append(node)
 
 
-def over_domain(op: str, dtype: torch.dtype, args: list[Value], attr: Hashable = None) -> Value:
+def over_domain(op: str, dtype: torch.dtype, args: list[Value], detail: Detail = None) -> Value:
     """A node with one element for each distinct element of ``args``, which broadcast."""
     shape = args[0].shape
     if any(arg.shape != shape for arg in args):
         shape = broadcast([arg.shape for arg in args])
         args = [arg.expand(shape) for arg in args]
     if not shape:
-        return Value(shared(op, dtype, (), args, attr), (), ())
+        return Value(shared(op, dtype, (), args, detail), (), ())
     if 0 in shape:
         return constant(0, dtype).expand(shape)
     axes = [a for a, size in enumerate(shape) if size != 1 and any(v.strides[a] for v in args)]
@@ -232,7 +289,7 @@ def over_domain(op: str, dtype: torch.dtype, args: list[Value], attr: Hashable =
     ranked = sorted(args, key=lambda arg: not arg.node.args) if len(axes) > 1 else args
     axes = loop_order(shape, axes, [arg.strides for arg in ranked])
     args = [arg.pick(axes) for arg in args]
-    return spread(shared(op, dtype, args[0].shape, args, attr), shape, axes)
+    return spread(shared(op, dtype, args[0].shape, args, detail), shape, axes)
 
 
 def spread(node: Node, shape: Shape, axes: Sequence[int]) -> Value:
@@ -244,7 +301,7 @@ def spread(node: Node, shape: Shape, axes: Sequence[int]) -> Value:
 
 
 def elementwise(
-    op: str, *operands: Value | Number, dtype: torch.dtype | None = None, attr: Hashable = None
+    op: str, *operands: Value | Number, dtype: torch.dtype | None = None, detail: Detail = None
 ) -> Value:
     """Applies a primitive. Its operands, but for the condition of ``where``, share a dtype."""
     typed = operands[1:] if op == "where" else operands
@@ -255,7 +312,7 @@ def elementwise(
         dtype = torch.bool if op in COMPARISONS else common
     simpler = _simplify(op, args, dtype)
     if simpler is None:
-        return over_domain(op, dtype, args, attr)
+        return over_domain(op, dtype, args, detail)
     return simpler.expand(broadcast([arg.shape for arg in args]))
 
 

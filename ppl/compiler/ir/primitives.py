@@ -1,26 +1,27 @@
-"""The primitives that are not elementwise: reduce, scan, gather, scatter and serial."""
+"""The primitives that are not elementwise: reduce, scan, gather, scatter, matmul and serial."""
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 
 from ppl.compiler.ir.arithmetic import identity
-from ppl.compiler.ir.graph import Node, Value, constant, over_domain, shared, spread
+from ppl.compiler.ir.graph import (
+    Algorithm,
+    Fold,
+    Node,
+    Placement,
+    Value,
+    constant,
+    over_domain,
+    shared,
+    spread,
+)
 from ppl.compiler.ir.layout import Layout, Shape, loop_order, row_axis
 
 # Tiles bound the terms that a sum adds along the row axis. Past this many along the others,
 # float32 would lose digits.
 _LONG_SUM = 4096
-
-
-class Target(NamedTuple):
-    """Where a scatter writes before its offsets apply, and whether it adds or overwrites."""
-
-    strides: Shape
-    offset: int
-    accumulate: bool
 
 
 def reduce(op: str, source: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
@@ -49,7 +50,7 @@ def _reduce(op: str, source: Value, axes: Sequence[int], shape: Shape) -> Value:
             return _reduce(op, source.cast(torch.float64), axes, shape).cast(torch.float32)
         kept = [axis for axis in looped if axis not in axes]
         kept_shape = tuple(shape[axis] for axis in kept)
-        node = shared("reduce", source.dtype, kept_shape, [walked], (op, folded), walked.shape)
+        node = shared("reduce", source.dtype, kept_shape, [walked], Fold(op, folded), walked.shape)
         result = spread(node, shape, kept)
     else:
         result = Value(source.node, shape, source.strides, source.offset)
@@ -64,7 +65,8 @@ def scan(op: str, source: Value, axis: int) -> Value:
     axis %= source.ndim
     axes = [*(a for a, size in enumerate(source.shape) if a != axis and size != 1), axis]
     walked = source.pick(axes)
-    return spread(shared("scan", source.dtype, walked.shape, [walked], op), source.shape, axes)
+    node = shared("scan", source.dtype, walked.shape, [walked], Fold(op, (len(axes) - 1,)))
+    return spread(node, source.shape, axes)
 
 
 def gather(source: Value, offsets: Value) -> Value:
@@ -92,16 +94,24 @@ def scatter(
     offsets = constant(0, torch.int64) if offsets is None else offsets
     axes = [axis for axis, size in enumerate(target.shape) if size != 1]
     args = [value.expand(target.shape).pick(axes) for value in (values, offsets)]
-    where = Target(tuple(target.strides[axis] for axis in axes), target.offset, add)
+    where = Placement(tuple(target.strides[axis] for axis in axes), target.offset, add)
     start = base.dense().node
     node = shared("scatter", base.dtype, start.shape, [*args, start.view()], where, args[0].shape)
     return node.view(base.shape)
 
 
+def matmul(a: Value, b: Value) -> Value:
+    """A product of matrices, or of batches of them, whose method the back end chooses."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    if a.ndim == 3 and shape[0] == 1:
+        return matmul(a.pick([1, 2]), b.pick([1, 2])).unsqueeze(0)
+    return shared("matmul", a.dtype, shape, [a, b], domain=()).view()
+
+
 def serial(name: str, size: int, operands: Sequence[Value], *options: Hashable) -> Value:
-    """Runs one of the algorithms of ``native.serial``, which fills ``size`` elements."""
+    """Runs one of the algorithms of the back end, which fills ``size`` elements."""
     args = [operand.dense() for operand in operands]
-    return shared("serial", args[0].dtype, (size,), args, (name, *options), ()).view()
+    return shared("serial", args[0].dtype, (size,), args, Algorithm(name, options), ()).view()
 
 
 def add_sparse(dense: Value, sparse: Value) -> Value | None:
@@ -115,8 +125,8 @@ def add_sparse(dense: Value, sparse: Value) -> Value | None:
     values, offsets, base = node.args
     if offsets.constant != 0 or not _is_zeros(base.node) or 8 * values.size > sparse.size:
         return None
-    target = Layout(values.shape, node.attr.strides, node.attr.offset)
-    return scatter(dense, target, values, add=True)
+    where = node.of(Placement)
+    return scatter(dense, Layout(values.shape, where.strides, where.offset), values, add=True)
 
 
 def _is_zeros(node: Node) -> bool:

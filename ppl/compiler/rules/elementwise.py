@@ -234,7 +234,7 @@ def digamma(x: Value) -> Value:
 
 @lowers(aten.polygamma.default, aten.polygamma.out)
 def polygamma(order: int, x: Value) -> Value:
-    return elementwise("polygamma", x.cast(result().dtype), attr=order)
+    return elementwise("polygamma", x.cast(result().dtype), detail=order)
 
 
 @pointwise(aten.mvlgamma)

@@ -5,45 +5,24 @@ from typing import Any
 
 import torch
 
-from ppl.compiler.cpu.products import BLOCK_ROWS, panel_width
 from ppl.compiler.ir.arithmetic import Number
 from ppl.compiler.ir.graph import Value, constant, require
-from ppl.compiler.ir.primitives import reduce, serial
-from ppl.compiler.llvm.engine import has_slow_blas
+from ppl.compiler.ir.primitives import matmul, reduce, serial
 from ppl.compiler.rules.creation import above_diagonal, tril
 from ppl.compiler.rules.indexing import diagonal_copy, flip
 from ppl.compiler.rules.table import aten, lowers, result
 
-# Above this many multiplications a blocked product repays the call into torch.
+# Above this many multiplications a blocked product beats one that fuses with its neighbours.
 _LARGE_PRODUCT = 2**17
 _LARGE_SOLVE = 2**16
-_CACHED_MATRIX = 2**19  # Elements.
-_LONG_DOT = 64  # Terms.
 
 
 @lowers(aten.mm, aten.bmm)
-def matmul(a: Value, b: Value) -> Any:
+def product(a: Value, b: Value) -> Value:
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
     if min(rows, inner, columns) > 1 and a.size * columns > _LARGE_PRODUCT:
-        return _blocked(a, b)
+        return matmul(a, b)
     return reduce("add", a.unsqueeze(-1) * b.unsqueeze(-3), [a.ndim - 1])
-
-
-def _blocked(a: Value, b: Value) -> Any:
-    """Products that fit in the cache run natively where that beats torch's BLAS."""
-    if a.ndim > 2 or not a.dtype.is_floating_point or not has_slow_blas():
-        return NotImplemented
-    sizes = rows, inner, columns = (*a.shape, b.shape[1])
-    by_dots = b.strides[0] == 1 and a.strides[1] == 1 and inner >= _LONG_DOT
-    width = panel_width(a.dtype, by_dots)
-    if rows < BLOCK_ROWS or columns < width or max(a.size, b.size) > _CACHED_MATRIX:
-        return NotImplemented
-    if by_dots:
-        node = serial("product_by_dots", rows * columns, [a, _transposed(b)], a.dtype, sizes)
-    else:
-        left, strides = (_transposed(a), (1, rows)) if a.strides[0] == 1 else (a, (inner, 1))
-        node = serial("product", rows * columns, [left, b], a.dtype, sizes, strides)
-    return node.reshape((rows, columns))
 
 
 @lowers(aten.mv, aten.dot, aten.vdot)
@@ -53,10 +32,8 @@ def matvec(a: Value, b: Value) -> Value:
 
 @lowers(aten.addmm, aten.baddbmm, aten.addmv)
 def add_product(bias: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Any:
-    product = matvec(a, b) if b.ndim == 1 else matmul(a, b)
-    if product is NotImplemented:
-        return NotImplemented
-    return product * alpha + bias * beta if beta else product * alpha
+    scaled = (matvec(a, b) if b.ndim == 1 else product(a, b)) * alpha
+    return scaled + bias * beta if beta else scaled
 
 
 def _transposed(x: Value) -> Value:

@@ -9,7 +9,6 @@ import torch.distributions as td
 import torch.nn.functional as F
 
 from ppl.compiler import jit
-from ppl.compiler.rules import linear_algebra
 
 INDEX = torch.tensor([2, 0, 2, 1])
 PER_ELEMENT = torch.tensor([[1, 0, 4, 4, 2]] * 3)
@@ -267,7 +266,7 @@ def test_blocked_products_in_every_layout(rows, inner, columns, dtype, monkeypat
         lefts = a, a.T.contiguous().T, torch.cat([a, a], 1)[:, ::2]
         return [torch.addmm(bias, x, y) for x in lefts for y in (b, b.T.contiguous().T)]
 
-    monkeypatch.setattr(linear_algebra, "has_slow_blas", lambda: True)
+    monkeypatch.setattr("ppl.compiler.cpu.products.has_slow_blas", lambda: True)
     shapes = (rows, inner), (inner, columns), (columns,)
     args = [torch.randint(-3, 4, shape).to(dtype) for shape in shapes]
     args[0][-1, -1] = math.inf  # Must spoil its own row alone.
