@@ -10,10 +10,10 @@ import torch.distributions as td
 from torch import Tensor
 
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, TorchDistribution
-from ppl.infer.enumeration.enum_graph import EnumGraph, Node
+from ppl.infer.enumeration.enum_graph import EnumGraph, SiteInBranch
 from ppl.infer.enumeration.marginalize import split_model
 from ppl.infer.tracing.draws import Given
-from ppl.infer.tracing.runner import Model, Program, infer_plate_nesting, rehearsal
+from ppl.infer.tracing.runner import Model, Runner, infer_plate_nesting, rehearsal
 from ppl.infer.tracing.sites import plate_shape, unwrap
 from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
@@ -60,7 +60,7 @@ def infer_discrete(
         else:
             nesting = max([-1 - first_available_dim, *(-(f.dim or 0) for f in get_plates())])
         with rehearsal() as staged:
-            program = Program(staged(model), None, args, kwargs, nesting)
+            program = Runner(staged(model), None, args, kwargs, nesting)
             graph = EnumGraph(program.branches(share_minibatch=True, audit=True), nesting)
         if strict_enumeration_warning and not graph.summed:
             warnings.warn(
@@ -97,7 +97,7 @@ def _posterior_values(graph: EnumGraph, maximize: bool) -> dict[str, Tensor]:
     return values
 
 
-def _select(node: Node, chosen: dict[Variable, Tensor], nesting: int) -> Tensor:
+def _select(node: SiteInBranch, chosen: dict[Variable, Tensor], nesting: int) -> Tensor:
     """Indexes the enumeration dims out of a site's value."""
     value, event_shape = node.site["value"], tuple(getattr(node.site["fn"], "event_shape", ()))
     indexed = False
@@ -111,7 +111,7 @@ def _select(node: Node, chosen: dict[Variable, Tensor], nesting: int) -> Tensor:
     return value.reshape(plate_shape(node.site) + event_shape) if indexed else value
 
 
-def marginal_probs(graph: EnumGraph) -> Iterator[tuple[Node, Tensor]]:
+def marginal_probs(graph: EnumGraph) -> Iterator[tuple[SiteInBranch, Tensor]]:
     """Yields each summed site with its posterior probabilities, on a last dim.
 
     They are the derivatives of the log evidence by the site's own log probabilities.
@@ -144,7 +144,7 @@ def marginal_probs(graph: EnumGraph) -> Iterator[tuple[Node, Tensor]]:
         yield node, slope.reshape(variable.size, *plate_shape(node.site)).movedim(0, -1)
 
 
-def marginal_distribution(node: Node, probs: Tensor) -> TorchDistribution:
+def marginal_distribution(node: SiteInBranch, probs: Tensor) -> TorchDistribution:
     """Wraps probabilities, which need not be normalised, in a distribution like the site's."""
     tiny = torch.finfo(probs.dtype).tiny
     logits = torch.where(probs > 0, probs.clamp(min=tiny).log(), -torch.inf)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppl.infer.estimators.terms import Weight
 from ppl.infer.tracing.capture import Capture
-from ppl.infer.tracing.runner import Model, Program, infer_plate_nesting
+from ppl.infer.tracing.runner import Model, Runner, infer_plate_nesting
 from ppl.poutine.messenger import unwrap
 from ppl.settings import validation_enabled
 
@@ -110,7 +110,7 @@ class ELBO:
         particles = self.num_particles if vectorized else 1
         pair = (_identity(model), _identity(guide)) if vectorized or self._enumerates else None
         strict, audit = self.strict_enumeration_warning, pair != self._audited
-        program = Program(model, guide, args, kwargs, nesting, particles, strict, audit)
+        program = Runner(model, guide, args, kwargs, nesting, particles, strict, audit)
         estimates = [self._estimate(program)]
         program.audit = False
         estimates += [self._estimate(program) for _ in range(1, self.num_particles // particles)]
@@ -138,7 +138,7 @@ class ELBO:
         """Returns the loss of this model and guide as a ``torch.nn.Module``."""
         return ELBOModule(model, guide, self)
 
-    def _estimate(self, program: Program) -> Any:
+    def _estimate(self, program: Runner) -> Any:
         """Runs ``program`` once. By default, the result is the ELBO summed over its particles."""
         raise NotImplementedError(
             "ELBO is only a base: use Trace_ELBO, or override differentiable_loss in a subclass."

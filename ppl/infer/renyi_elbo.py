@@ -15,16 +15,16 @@ from ppl.infer.estimators.terms import (
     sum_to_plates,
     warn_if_invalid,
 )
-from ppl.infer.tracing.runner import Program
+from ppl.infer.tracing.runner import Runner
 from ppl.infer.tracing.sites import plates_of
-from ppl.ops.factors import Plate, logsumexp
+from ppl.ops.factors import PlateDim, logsumexp
 
 __all__ = ["JitRenyiELBO", "RenyiELBO"]
 
 
 class _Particles(NamedTuple):
     terms: list[Term]
-    plate: Plate | None  # The plate of vectorized particles.
+    plate: PlateDim | None  # The plate of vectorized particles.
 
 
 class RenyiELBO(ELBO):
@@ -45,7 +45,7 @@ class RenyiELBO(ELBO):
             )
         self.alpha = alpha
 
-    def _estimate(self, program: Program) -> _Particles:
+    def _estimate(self, program: Runner) -> _Particles:
         run, weight = program.run(share_minibatch=True), self._latent_weight()
         terms = [guide_term(site, weight, full_gradient=True) for site in run.guide.values()]
         terms += [model_term(site, run, weight) for site in run.model.values()]

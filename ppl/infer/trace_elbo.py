@@ -15,7 +15,7 @@ from ppl.infer.estimators.terms import (
     warn_if_invalid,
 )
 from ppl.infer.tracing.plate_coupling import independent_plates
-from ppl.infer.tracing.runner import Program, Run
+from ppl.infer.tracing.runner import Run, Runner
 
 __all__ = ["JitTrace_ELBO", "Trace_ELBO"]
 
@@ -27,7 +27,7 @@ class Trace_ELBO(ELBO):
     each entry of a plate answers only for its own terms and those outside the plate.
     """
 
-    def _estimate(self, program: Program) -> Tensor:
+    def _estimate(self, program: Runner) -> Tensor:
         terms = self._terms(program.run())
         total = self._pathwise_total(terms)
         if scored := [(term.site, term.score) for term in terms if term.score is not None]:

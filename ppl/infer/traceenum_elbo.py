@@ -12,7 +12,7 @@ from torch import Tensor
 from ppl.distributions import TorchDistribution
 from ppl.infer.discrete import infer_discrete, marginal_distribution, marginal_probs
 from ppl.infer.elbo import ELBO
-from ppl.infer.enumeration.enum_graph import EnumGraph, Node
+from ppl.infer.enumeration.enum_graph import EnumGraph, SiteInBranch
 from ppl.infer.enumeration.marginalize import Group, split_model, sum_out
 from ppl.infer.estimators.path_derivative import score_correction
 from ppl.infer.estimators.terms import (
@@ -27,7 +27,7 @@ from ppl.infer.estimators.terms import (
     weigh,
 )
 from ppl.infer.tracing.plate_coupling import independent_plates
-from ppl.infer.tracing.runner import Model, Program, rehearsal
+from ppl.infer.tracing.runner import Model, Runner, rehearsal
 from ppl.infer.tracing.scoring import score_parts
 from ppl.ops.expectation import BayesNet
 from ppl.ops.factors import Factor, sum_plates
@@ -47,7 +47,7 @@ class TraceEnum_ELBO(ELBO):
 
     _enumerates = True
 
-    def _estimate(self, program: Program) -> Tensor:
+    def _estimate(self, program: Runner) -> Tensor:
         graph, weight = self._graph(program), self._latent_weight()
         groups, others = split_model(graph)
         net = _guide_net(graph)
@@ -61,7 +61,7 @@ class TraceEnum_ELBO(ELBO):
         if not torch.is_grad_enabled():
             return total
 
-        scores: list[tuple[Node, object]] = [
+        scores: list[tuple[SiteInBranch, object]] = [
             (x, t.score) for x, t in terms if not _is_exhaustive(x)
         ]
         scores += [
@@ -75,7 +75,7 @@ class TraceEnum_ELBO(ELBO):
                 total = total + gradient_only(_surrogate(graph, net, node, score, costs, expected))
         return total + _score_correction(graph, net, weight) if self.path_derivative else total
 
-    def _graph(self, program: Program) -> EnumGraph:
+    def _graph(self, program: Runner) -> EnumGraph:
         assert program.nesting is not None
         graph = EnumGraph(program.branches(), program.nesting)
         enumerates = any(node.variable for node in chain(graph.guide, graph.model))
@@ -111,8 +111,8 @@ class TraceEnum_ELBO(ELBO):
         ``Categorical`` over the positions in its support.
         """
         nesting = self._plate_nesting(model, guide, args, kwargs)
-        program = Program(model, guide, args, kwargs, nesting, strict=False)
-        found: dict[str, tuple[Node, Tensor]] = {}
+        program = Runner(model, guide, args, kwargs, nesting, strict=False)
+        found: dict[str, tuple[SiteInBranch, Tensor]] = {}
         for _ in range(self.num_particles):
             runs = program.branches(share_minibatch=True, enumerate_guide=False, audit=not found)
             for node, probs in marginal_probs(EnumGraph(runs, nesting)):
@@ -142,7 +142,7 @@ class JitTraceEnum_ELBO(TraceEnum_ELBO):
     jit = True
 
 
-def _is_exhaustive(node: Node) -> bool:
+def _is_exhaustive(node: SiteInBranch) -> bool:
     return node.variable is not None and not node.site["infer"].get("num_samples")
 
 
@@ -170,7 +170,12 @@ def _guide_net(graph: EnumGraph) -> BayesNet:
 
 
 def _surrogate(
-    graph: EnumGraph, net: BayesNet, node: Node, score: Tensor, costs: list[Factor], expected: Costs
+    graph: EnumGraph,
+    net: BayesNet,
+    node: SiteInBranch,
+    score: Tensor,
+    costs: list[Factor],
+    expected: Costs,
 ) -> Tensor:
     """Returns the score of a sampled site times the costs that it may influence."""
     score, variables, _ = graph.pack(node, score)

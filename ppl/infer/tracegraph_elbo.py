@@ -9,7 +9,7 @@ from ppl.infer.estimators.baselines import subtract_baseline
 from ppl.infer.estimators.terms import Costs, Term, gradient_only, guide_term, model_term
 from ppl.infer.trace_elbo import Trace_ELBO
 from ppl.infer.tracing.plate_coupling import independent_plates
-from ppl.infer.tracing.runner import Program
+from ppl.infer.tracing.runner import Runner
 from ppl.ops.provenance import ProvenanceTracker
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -54,7 +54,7 @@ class TraceGraph_ELBO(Trace_ELBO):
     - ``baseline_value``: a tensor, trained in the same way.
     """
 
-    def _estimate(self, program: Program) -> Tensor:
+    def _estimate(self, program: Runner) -> Tensor:
         if not torch.is_grad_enabled():
             return self._pathwise_total(self._terms(program.run()))
         weight, marker = self._latent_weight(), _MarkDraws()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl.ops.factors import (
     Factor,
-    Plate,
+    PlateDim,
     Variable,
     add,
     check_table_size,
@@ -41,7 +41,7 @@ def contract(
     Returns one factor for each connected group. It keeps the other variables, and the plates
     that all of the group shares. Each elimination is appended to ``tape``.
     """
-    pending: dict[frozenset[Plate], list[Factor]] = {}
+    pending: dict[frozenset[PlateDim], list[Factor]] = {}
     for factor in factors:
         pending.setdefault(factor.plates, []).append(factor)
     results = []

@@ -13,7 +13,7 @@ MAX_TABLE_SIZE = 2**28
 ALWAYS_ALLOWED_STATES = 2**12  # A table with this few states is large only because its data is.
 
 
-class Plate(NamedTuple):
+class PlateDim(NamedTuple):
     """A batch dim, counted from the right, along which variables are independent."""
 
     name: str
@@ -26,7 +26,7 @@ class Variable(NamedTuple):
     order: int
     name: str
     size: int
-    plates: frozenset[Plate]
+    plates: frozenset[PlateDim]
 
 
 class Factor(NamedTuple):
@@ -38,10 +38,10 @@ class Factor(NamedTuple):
 
     table: Tensor
     variables: tuple[Variable, ...]
-    plates: frozenset[Plate]
+    plates: frozenset[PlateDim]
 
 
-def listing(items: Iterable[Variable | Plate]) -> str:
+def listing(items: Iterable[Variable | PlateDim]) -> str:
     """Names variables or plates in an error message."""
     return messages.listing((repr(item.name) for item in sorted(items)), 8)
 
@@ -93,7 +93,7 @@ def add(factors: Sequence[Factor]) -> Factor:
     variables = scope(factors)
     check_table_size(variables, plate_entries(factors))
     first, *others = (align(factor, variables) for factor in factors)
-    plates = frozenset[Plate]().union(*(factor.plates for factor in factors))
+    plates = frozenset[PlateDim]().union(*(factor.plates for factor in factors))
     return Factor(sum(others, first), variables, plates)
 
 
@@ -106,7 +106,7 @@ def eliminate(factor: Factor, variables: Collection[Variable], maximize: bool = 
     return Factor(table, tuple(v for v in factor.variables if v not in variables), factor.plates)
 
 
-def sum_plates(factor: Factor, plates: Collection[Plate]) -> Factor:
+def sum_plates(factor: Factor, plates: Collection[PlateDim]) -> Factor:
     """Adds up the entries along ``plates``, leaving dims of size 1."""
     dims = sorted(plate.dim for plate in plates if -plate.dim <= factor.table.dim())
     table = factor.table.sum(dims, keepdim=True) if dims else factor.table

@@ -11,7 +11,7 @@ from opt_einsum.paths import ssa_greedy_optimize
 Scope = frozenset[int]
 
 
-class Step(NamedTuple):
+class Merge(NamedTuple):
     """Merges some tables into one, which takes the next free table number."""
 
     operands: tuple[int, ...]
@@ -24,7 +24,7 @@ class _Planner:
         self.sizes, self.summed = dict(enumerate(sizes)), summed
         self.live = dict(enumerate(scopes))
         self.uses = Counter(variable for scope in scopes for variable in scope)
-        self.steps: list[Step] = []
+        self.steps: list[Merge] = []
         self._inputs = len(scopes)
 
     def merge(self, operands: Sequence[int]) -> int:
@@ -34,7 +34,7 @@ class _Planner:
         joint = Scope().union(*scopes)
         dropped = frozenset(v for v in joint if v in self.summed and not self.uses[v])
         result = self._inputs + len(self.steps)
-        self.steps.append(Step(tuple(operands), joint, dropped))
+        self.steps.append(Merge(tuple(operands), joint, dropped))
         self.live[result] = joint - dropped
         self.uses.update(joint - dropped)
         return result
@@ -71,7 +71,7 @@ class _Planner:
 
 
 @lru_cache(maxsize=256)
-def plan(scopes: tuple[Scope, ...], sizes: tuple[int, ...], summed: Scope) -> tuple[Step, ...]:
+def plan(scopes: tuple[Scope, ...], sizes: tuple[int, ...], summed: Scope) -> tuple[Merge, ...]:
     """Returns steps that leave one table, without the variables in ``summed``.
 
     Variables are positions in ``sizes``; tables are numbered by position in ``scopes``.

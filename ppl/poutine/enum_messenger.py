@@ -13,12 +13,12 @@ from ppl.poutine.util import site_is_subsample
 
 __all__ = ["EnumMessenger", "enum"]
 
-LAYOUT = "_enumerate_layout"  # The key of a site's Layout in its ``infer``.
+LAYOUT = "_enumerate_layout"  # The key of a site's DimMeanings in its ``infer``.
 DRAWS = "_enumerate_draws"  # The key of the values that num_samples drew in an earlier run.
 MAX_DIMS = 60  # Torch's limit is 64, and events need some.
 
 
-class Layout(NamedTuple):
+class DimMeanings(NamedTuple):
     """What the enumeration dims mean at one site."""
 
     visible: Mapping[int, str]  # The enumerated site that each dim belongs to.
@@ -62,7 +62,7 @@ def _event_dim(msg: Message) -> int:
     return len(getattr(msg["fn"], "event_shape", ()))
 
 
-def _dims_of_value(msg: Message, layout: Layout) -> dict[int, str]:
+def _dims_of_value(msg: Message, layout: DimMeanings) -> dict[int, str]:
     """The enumeration dims along which a site's value varies."""
     shape = getattr(msg["value"], "shape", ())
     shape = shape[: len(shape) - _event_dim(msg)]
@@ -121,7 +121,7 @@ class EnumMessenger(Messenger):
             infer["_enumerate_dim"] = own_dim
         elif LAYOUT in infer and msg["value"] is not None:
             self._adopt(msg, infer[LAYOUT], steps, visible)
-        infer[LAYOUT] = Layout(visible, own_dim)
+        infer[LAYOUT] = DimMeanings(visible, own_dim)
 
     def _pyro_post_sample(self, msg: Message) -> None:
         layout = msg["infer"].get(LAYOUT)
@@ -184,7 +184,7 @@ class EnumMessenger(Messenger):
         return values
 
     def _adopt(
-        self, msg: Message, source: Layout, steps: list[MarkovStep], visible: dict[int, str]
+        self, msg: Message, source: DimMeanings, steps: list[MarkovStep], visible: dict[int, str]
     ) -> None:
         """Moves a replayed value from the enumeration dims of its own run to those of this one."""
         here = {owner: dim for dim, owner in visible.items()}

@@ -270,7 +270,7 @@ class _Writer:
         if self.present is not None and node.op not in _INLINED:
             # Stray numbers in idle lanes could send a routine down a slow path.
             args = [self.present.where(arg, 1) for arg in args]
-        options = [node.dtype] if node.op in ("uniform", "normal") else []
+        options: list[object] = [node.dtype] if node.op in ("uniform", "normal") else []
         options += [] if node.detail is None else [node.detail]
         self.function.inline = node.op in _INLINED and math.prod(self.domain) >= _WORTH_INLINING
         return self.function.run(node.op, args, *options)

@@ -10,7 +10,7 @@ from ppl.compiler.ir.graph import Node
 from ppl.compiler.lower import Lowered
 
 
-class Schedule(NamedTuple):
+class LoopPlan(NamedTuple):
     """The stages that run once, those that run each step, and the nodes that must stay put."""
 
     once: list[Stage]
@@ -18,7 +18,7 @@ class Schedule(NamedTuple):
     pinned: set[Node]
 
 
-def make_schedule(lowered: Lowered, hoist: bool) -> Schedule:
+def make_schedule(lowered: Lowered, hoist: bool) -> LoopPlan:
     """Plans the loops of ``lowered``, whose nodes the passes rewrite in place."""
     with lowered.graph.building():
         choose_products(lowered.live())
@@ -30,7 +30,7 @@ def make_schedule(lowered: Lowered, hoist: bool) -> Schedule:
     verifier.check_kernels([*kernels[0], *kernels[1]], nodes)
     each_step = set(body)
     carried = {arg.node for node in body for arg in node.args if arg.node not in each_step}
-    return Schedule(tile(kernels[0]), tile(kernels[1]), carried.union(lowered.inspected))
+    return LoopPlan(tile(kernels[0]), tile(kernels[1]), carried.union(lowered.inspected))
 
 
 def _split(nodes: list[Node], results: set[Node], hoist: bool) -> tuple[list[Node], list[Node]]:

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -131,7 +131,7 @@ def shared(
     nodes = _GRAPH.get().nodes
     # repr tells 0.0 from -0.0, and makes NaN equal to itself.
     label = repr(detail) if op == "const" else detail
-    key = (op, dtype, shape, label, domain, *[(a.node, a.strides, a.offset) for a in args])
+    key: Any = (op, dtype, shape, label, domain, *[(a.node, a.strides, a.offset) for a in args])
     node = nodes.get(key)
     if node is None:
         node = nodes[key] = Node(op, dtype, shape, args, detail, domain)

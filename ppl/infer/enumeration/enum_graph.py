@@ -18,16 +18,16 @@ from ppl.infer.tracing.checks import refuse_stray_dim
 from ppl.infer.tracing.runner import Run
 from ppl.infer.tracing.scoring import log_density
 from ppl.infer.tracing.sites import batch_shape_of, declares_shape, plates_of, split_mask
-from ppl.ops.factors import Factor, Plate, Variable, align, check_table_size, listing, scope
-from ppl.poutine.enum_messenger import LAYOUT, Layout, place_on_dim, support_of
+from ppl.ops.factors import Factor, PlateDim, Variable, align, check_table_size, listing, scope
+from ppl.poutine.enum_messenger import LAYOUT, DimMeanings, place_on_dim, support_of
 from ppl.poutine.runtime import Message
 
 
-class Node(NamedTuple):
+class SiteInBranch(NamedTuple):
     """A site in one branch."""
 
     site: Message
-    plates: frozenset[Plate]
+    plates: frozenset[PlateDim]
     dims: dict[int, Variable]  # What each enumeration dim of the site's tensors stands for.
     variable: Variable | None  # The site's own, if it is enumerated.
     gate: Variable | None
@@ -41,14 +41,14 @@ class EnumGraph:
 
     def __init__(self, runs: Iterable[Run], nesting: int) -> None:
         self.nesting = nesting
-        self.guide: list[Node] = []
-        self.model: list[Node] = []
+        self.guide: list[SiteInBranch] = []
+        self.model: list[SiteInBranch] = []
         #: The law of each gate, given the gate above it and the site that branches.
         self.gates: dict[Variable, Factor] = {}
         #: The variables of the model alone, which are summed out inside the logarithm.
         self.summed: set[Variable] = set()
         self._count = 0
-        self._nodes: dict[tuple[bool, str, Branch], Node] = {}
+        self._nodes: dict[tuple[bool, str, Branch], SiteInBranch] = {}
         self._branches: dict[Branch, Variable] = {}
         for run in runs:
             named: dict[str, Variable] = {}
@@ -57,7 +57,7 @@ class EnumGraph:
             for site in run.model.values():
                 self._add(site, run, named, in_model=True)
 
-    def pack(self, node: Node, tensor: Tensor, closed: float = 0.0) -> Factor:
+    def pack(self, node: SiteInBranch, tensor: Tensor, closed: float = 0.0) -> Factor:
         """Names the enumeration dims of ``tensor``. A closed gate makes entries ``closed``."""
         factor = self.name_dims(node, tensor)
         if node.gate is None:
@@ -67,7 +67,7 @@ class EnumGraph:
         table = torch.where(align(is_open, variables), align(factor, variables), closed)
         return Factor(table, variables, node.plates)
 
-    def name_dims(self, node: Node, tensor: Tensor) -> Factor:
+    def name_dims(self, node: SiteInBranch, tensor: Tensor) -> Factor:
         """Like :meth:`pack`, without the gate."""
         shape, nesting = tensor.shape, self.nesting
         found = {
@@ -76,7 +76,7 @@ class EnumGraph:
             if shape[dim] != 1 or (node.variable and node.dims.get(dim) is node.variable)
         }
         if outside := [variable for variable in found if not variable.plates <= node.plates]:
-            plates = frozenset[Plate]().union(*(v.plates for v in outside)) - node.plates
+            plates = frozenset[PlateDim]().union(*(v.plates for v in outside)) - node.plates
             raise ValueError(
                 f"Site {node.site['name']!r} depends on enumerated site {listing(outside)} but "
                 f"lies outside its plate {listing(plates)}. Move it into the plate, or make the "
@@ -91,7 +91,7 @@ class EnumGraph:
         table = tensor if tensor.shape == packed else tensor.reshape(packed)
         return Factor(table, variables, node.plates)
 
-    def own_log_prob(self, node: Node, in_model: bool) -> Tensor:
+    def own_log_prob(self, node: SiteInBranch, in_model: bool) -> Tensor:
         """Returns the log probability of each value of an enumerated site.
 
         A mask does not change the law of the values, just as it does not change a draw.
@@ -107,7 +107,7 @@ class EnumGraph:
             return torch.where(mask, log_prob, -math.log(variable.size))
         return log_prob
 
-    def conditional(self, node: Node, log_prob: Tensor) -> Factor:
+    def conditional(self, node: SiteInBranch, log_prob: Tensor) -> Factor:
         """Packs :meth:`own_log_prob`, so that it sums to one behind a closed gate too."""
         assert node.variable is not None
         return self.pack(node, log_prob, closed=-math.log(node.variable.size))
@@ -124,11 +124,13 @@ class EnumGraph:
         if node.variable is not None:
             named[name] = node.variable
 
-    def _node(self, site: Message, run: Run, named: dict[str, Variable], in_model: bool) -> Node:
+    def _node(
+        self, site: Message, run: Run, named: dict[str, Variable], in_model: bool
+    ) -> SiteInBranch:
         name, infer, plates = site["name"], site["infer"], plates_of(site)
         branch: Branch = infer.get(BRANCH, ())
         gate = self._gate(branch, named, site)
-        layout = infer.get(LAYOUT) or Layout({})
+        layout = infer.get(LAYOUT) or DimMeanings({})
         dims = {
             dim: named[owner]
             for dim, owner in layout.visible.items()
@@ -139,7 +141,7 @@ class EnumGraph:
             own_dim = layout.own_dim
             if own_dim is None:  # Score all of its values at once, on a dim that is free.
                 own_dim = min([-self.nesting, -len(batch_shape_of(site)), *dims]) - 1
-                infer = {**infer, LAYOUT: Layout({**layout.visible, own_dim: name}, own_dim)}
+                infer = {**infer, LAYOUT: DimMeanings({**layout.visible, own_dim: name}, own_dim)}
                 site = {**site, "value": place_on_dim(support_of(site), own_dim), "infer": infer}
             size = batch_shape_of(site)[own_dim]
             variable = dims[own_dim] = self._variable(name, size, plates, in_model)
@@ -153,9 +155,11 @@ class EnumGraph:
             used = list(dims.values())
         parents = (*used, gate) if gate else tuple(used)
         choices = tuple(named[choice] for choice, _ in branch)
-        return Node(site, plates, dims, variable, gate, parents, choices, run)
+        return SiteInBranch(site, plates, dims, variable, gate, parents, choices, run)
 
-    def _variable(self, name: str, size: int, plates: frozenset[Plate], summed: bool) -> Variable:
+    def _variable(
+        self, name: str, size: int, plates: frozenset[PlateDim], summed: bool
+    ) -> Variable:
         variable = Variable(self._count, name, size, plates)
         self._count += 1
         if summed:

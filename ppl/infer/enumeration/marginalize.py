@@ -6,28 +6,30 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ppl.distributions.util import scale_and_mask
-from ppl.infer.enumeration.enum_graph import EnumGraph, Node
+from ppl.infer.enumeration.enum_graph import EnumGraph, SiteInBranch
 from ppl.infer.estimators.terms import is_prior_draw, sum_entries
 from ppl.infer.tracing.checks import check_site_shape
-from ppl.infer.tracing.runner import Model, Program, Run
+from ppl.infer.tracing.runner import Model, Run, Runner
 from ppl.infer.tracing.scoring import log_density, scaled
 from ppl.infer.tracing.sites import is_subsampled, sample_sites
 from ppl.ops.contract import contract
-from ppl.ops.factors import Factor, Plate, connected, listing
+from ppl.ops.factors import Factor, PlateDim, connected, listing
 from ppl.poutine.trace_struct import Trace
 
 
 class Group(NamedTuple):
     """Sites that share summed variables. Their density is ``scale * log(sum(prod(factors)))``."""
 
-    nodes: list[Node]
+    nodes: list[SiteInBranch]
     factors: list[Factor]  # One for each node, and then the gates.
     scale: Tensor | float
 
 
 class SplitModel(NamedTuple):
     groups: list[Group]
-    others: list[Node]  # The sites that depend on no summed variable, and draws from the prior.
+    others: list[
+        SiteInBranch
+    ]  # The sites that depend on no summed variable, and draws from the prior.
 
 
 def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) -> SplitModel:
@@ -35,7 +37,7 @@ def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) ->
 
     ``probes`` are added to the log probabilities of enumerated sites, by variable number.
     """
-    scored: list[tuple[Node, Tensor]] = []
+    scored: list[tuple[SiteInBranch, Tensor]] = []
     factors, others = [], []
     for node in graph.model:
         if node.variable is not None:
@@ -73,7 +75,7 @@ def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) ->
     return SplitModel(groups, others)
 
 
-def _scale_by_plate(graph: EnumGraph, node: Node, scale: Tensor) -> Tensor:
+def _scale_by_plate(graph: EnumGraph, node: SiteInBranch, scale: Tensor) -> Tensor:
     factor = graph.name_dims(node, scale)
     if factor.variables:
         raise ValueError(
@@ -84,11 +86,11 @@ def _scale_by_plate(graph: EnumGraph, node: Node, scale: Tensor) -> Tensor:
     return factor.table
 
 
-def _check_minibatch(graph: EnumGraph, node: Node, factor: Factor) -> None:
+def _check_minibatch(graph: EnumGraph, node: SiteInBranch, factor: Factor) -> None:
     for frame in node.site["cond_indep_stack"]:
         if not (frame.vectorized and is_subsampled(frame)):
             continue
-        plate = Plate(frame.name, frame.dim)
+        plate = PlateDim(frame.name, frame.dim)
         if outer := [v for v in factor.variables if v in graph.summed and plate not in v.plates]:
             raise ValueError(
                 f"Site {node.site['name']!r} in subsampled plate {frame.name!r} depends on "
@@ -97,7 +99,7 @@ def _check_minibatch(graph: EnumGraph, node: Node, factor: Factor) -> None:
             )
 
 
-def _relative_scale(node: Node, anchor: Node) -> Tensor | float | None:
+def _relative_scale(node: SiteInBranch, anchor: SiteInBranch) -> Tensor | float | None:
     """The part of a site's scale that tempers it inside the sum, if any."""
     scale, common = node.site["scale"], anchor.site["scale"]
     if scale is common:
@@ -160,5 +162,5 @@ def log_joint_terms(
     model: Model, nesting: int, args: tuple[Any, ...], kwargs: dict[str, Any], audit: bool = False
 ) -> list[Tensor]:
     """The tensors whose entries add up to :func:`log_joint`; ``audit`` checks the enumeration."""
-    branches = Program(model, None, args, kwargs, nesting).branches(audit=audit)
+    branches = Runner(model, None, args, kwargs, nesting).branches(audit=audit)
     return _terms(EnumGraph((run._replace(unguided=frozenset()) for run in branches), nesting))

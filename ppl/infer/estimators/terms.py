@@ -11,7 +11,7 @@ from ppl.distributions import Delta
 from ppl.infer.tracing.runner import Run
 from ppl.infer.tracing.scoring import log_density, scaled, score_parts
 from ppl.infer.tracing.sites import plates_of, unwrap
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.settings import validation_enabled
@@ -93,7 +93,7 @@ def add_up(terms: Sequence[Term]) -> Tensor:
     return gains - sum_entries(losses) if losses else gains
 
 
-def sum_to_plates(tensor: Tensor, plates: Iterable[Plate]) -> Tensor:
+def sum_to_plates(tensor: Tensor, plates: Iterable[PlateDim]) -> Tensor:
     """Sums over every dim but those of ``plates``, and drops the dims to their left."""
     kept = {plate.dim for plate in plates}
     if not kept:
@@ -110,9 +110,9 @@ class Costs:
     score-function term lowers the variance and keeps the mean (Rao-Blackwellisation).
     """
 
-    def __init__(self, costs: Iterable[tuple[Tensor, frozenset[Plate]]]) -> None:
-        self._by_plates: dict[frozenset[Plate], Tensor] = {}
-        self._seen_from: dict[frozenset[Plate], Tensor] = {}
+    def __init__(self, costs: Iterable[tuple[Tensor, frozenset[PlateDim]]]) -> None:
+        self._by_plates: dict[frozenset[PlateDim], Tensor] = {}
+        self._seen_from: dict[frozenset[PlateDim], Tensor] = {}
         for cost, plates in costs:
             cost = sum_to_plates(cost.detach(), plates)
             earlier = self._by_plates.get(plates)
@@ -122,7 +122,7 @@ class Costs:
     def of(cls, terms: Iterable[Term]) -> "Costs":
         return cls((term.signed(), plates_of(term.site)) for term in terms)
 
-    def seen_from(self, plates: frozenset[Plate]) -> Tensor:
+    def seen_from(self, plates: frozenset[PlateDim]) -> Tensor:
         if plates not in self._seen_from:
             first, *rest = (sum_to_plates(c, own & plates) for own, c in self._by_plates.items())
             self._seen_from[plates] = sum(rest, first)

@@ -82,7 +82,7 @@ class MCMC:
         #: Whether the latest run's gradient was compiled, and if not why.
         self.compile_report = Report(reason="run() has not been called yet")
         self._outcomes: dict[int, Outcome] | None = None  # By chain, with constrained draws.
-        self._site_diagnostics: util.Table | None = None
+        self._site_diagnostics: util.Statistics | None = None
         self._args: tuple[Any, ...] = ()
         self._kwargs: dict[str, Any] = {}
 
@@ -202,7 +202,7 @@ class MCMC:
             raise RuntimeError("There are no draws yet. Call run() first.")
         return self._outcomes
 
-    def _diagnose_sites(self) -> util.Table:
+    def _diagnose_sites(self) -> util.Statistics:
         if self._site_diagnostics is None:
             self._site_diagnostics = util.diagnostics(self.get_samples(group_by_chain=True))
         return self._site_diagnostics

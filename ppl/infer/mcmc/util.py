@@ -24,7 +24,7 @@ from ppl.poutine.trace_struct import Trace
 
 __all__ = ["diagnostics", "initialize_model", "print_summary", "select_samples", "summary"]
 
-Table = dict[str, dict[str, Tensor]]
+Statistics = dict[str, dict[str, Tensor]]
 
 
 def initialize_model(
@@ -60,7 +60,7 @@ def _by_chain(samples: Params, group_by_chain: bool) -> Params:
     return samples if group_by_chain else {name: value[None] for name, value in samples.items()}
 
 
-def diagnostics(samples: Params, group_by_chain: bool = True) -> Table:
+def diagnostics(samples: Params, group_by_chain: bool = True) -> Statistics:
     """For each site: bulk ESS as ``n_eff``, rank-normalised split ``r_hat``, and ``ess_tail``.
 
     With ``group_by_chain`` the samples have a first dim for chains and a second for draws.
@@ -75,7 +75,7 @@ def diagnostics(samples: Params, group_by_chain: bool = True) -> Table:
     }
 
 
-def summary(samples: Params, prob: float = 0.9, group_by_chain: bool = True) -> Table:
+def summary(samples: Params, prob: float = 0.9, group_by_chain: bool = True) -> Statistics:
     """For each site: moments, the narrowest interval of mass ``prob``, ``n_eff`` and ``r_hat``."""
     table = {}
     for name, draws in _by_chain(samples, group_by_chain).items():

@@ -22,7 +22,7 @@ from ppl.poutine.messenger import unwrap
 from ppl.util import get_rng_state, set_rng_state
 
 
-class Progress(NamedTuple):
+class Position(NamedTuple):
     steps: int = 0
     has_run: bool = False  # Whether model, guide and loss have done the set-up of a first call.
 
@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
     guide_only: bool  # The saved fit had called its guide, but had yet to evaluate a loss.
 
 
-class Fit(NamedTuple):
+class Fitting(NamedTuple):
     model: Callable[..., Any]
     guide: Callable[..., Any]
     optim: PyroOptim
@@ -80,7 +80,7 @@ def _module_of(program: Callable[..., Any]) -> torch.nn.Module | None:
 
 
 def save_fit(
-    path: str | os.PathLike[str], fit: Fit, progress: Progress, loaded: Loaded | None
+    path: str | os.PathLike[str], fit: Fitting, progress: Position, loaded: Loaded | None
 ) -> None:
     """Writes the store, the optimizer, the random state and ``progress`` to one file."""
     store = get_param_store()
@@ -111,8 +111,8 @@ def save_fit(
 
 
 def stage_fit(
-    path: str | os.PathLike[str], fit: Fit, has_run: bool, strict: bool
-) -> tuple[Progress, Loaded | None, Callable[[], None]]:
+    path: str | os.PathLike[str], fit: Fitting, has_run: bool, strict: bool
+) -> tuple[Position, Loaded | None, Callable[[], None]]:
     """Reads and checks a file, changing nothing. The returned function installs it."""
     path, store, optim = os.fspath(path), get_param_store(), fit.optim
     tensors, metadata = read_checkpoint(path)
@@ -149,13 +149,13 @@ def stage_fit(
         install_optim()
         set_rng_state(rng)
 
-    progress = Progress(record["steps"], record["has_run"])
+    progress = Position(record["steps"], record["has_run"])
     loaded = Loaded(path, strict, frozenset(state["params"]), local, not progress.has_run)
     was_set_up = progress.has_run or record.get("guide_has_run", False)
     return progress, loaded if was_set_up and not has_run else None, install
 
 
-def rehearse(fit: Fit, loaded: Loaded, evaluate: partial[object]) -> None:
+def rehearse(fit: Fitting, loaded: Loaded, evaluate: partial[object]) -> None:
     """Does the set-up of a first call, which the saved fit had behind it, leaving no other trace.
 
     Set-up draws random numbers (a guide's prototype, initial values), which would otherwise shift
@@ -181,7 +181,7 @@ def rehearse(fit: Fit, loaded: Loaded, evaluate: partial[object]) -> None:
     _set_local(fit, {name: value for name, value in loaded.local.items() if name not in earlier})
 
 
-def _check_local(fit: Fit, saved: dict[str, Tensor], same_names: bool) -> None:
+def _check_local(fit: Fitting, saved: dict[str, Tensor], same_names: bool) -> None:
     live = fit.module_tensors() if saved else fit.local_tensors()
     if same_names and settings.module_local_params():
         _check_names("lacks", (name for name in live if name not in saved))
@@ -194,7 +194,7 @@ def _check_local(fit: Fit, saved: dict[str, Tensor], same_names: bool) -> None:
             )
 
 
-def _set_local(fit: Fit, saved: dict[str, Tensor]) -> None:
+def _set_local(fit: Fitting, saved: dict[str, Tensor]) -> None:
     for name, value in fit.module_tensors().items() if saved else ():
         if name in saved:
             value.detach().copy_(saved[name])

@@ -64,8 +64,8 @@ class Stepper(Opaque):
         self.loaded: checkpoint.Loaded | None = None
         self.outside = OutsideTensors()
 
-    def fit(self) -> checkpoint.Fit:
-        return checkpoint.Fit(self.model, self.guide, self.optim)
+    def fit(self) -> checkpoint.Fitting:
+        return checkpoint.Fitting(self.model, self.guide, self.optim)
 
     def finish_loading(self, args: Args, kwargs: Kwargs) -> None:
         if self.loaded is not None:

@@ -203,7 +203,7 @@ class SVI(Opaque):
         """
         if self._step.rank:
             return
-        progress = checkpoint.Progress(self.step_count, self._stepper.has_run)
+        progress = checkpoint.Position(self.step_count, self._stepper.has_run)
         checkpoint.save_fit(path, self._stepper.fit(), progress, self._stepper.loaded)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ppl.infer.tracing.sites import plates_of
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.poutine.enum_messenger import DRAWS, enumeration_strategy, support_of
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -51,7 +51,7 @@ class Brancher(Messenger):
         self._path: tuple[int, ...] = ()
         self._sizes: list[int] = []
         #: The sequential sites of this run so far, with their plates and value numbers.
-        self.choices: dict[str, tuple[frozenset[Plate], int]] = {}
+        self.choices: dict[str, tuple[frozenset[PlateDim], int]] = {}
 
     def runs(self) -> Iterator[None]:
         """Yields once for each branch. Run the program under this handler each time."""

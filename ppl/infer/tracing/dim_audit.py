@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ppl.infer.tracing.checks import check_site_shape
 from ppl.infer.tracing.sites import batch_shape_of, declares_shape
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.ops.provenance import ProvenanceTracker
 from ppl.poutine.enum_messenger import LAYOUT
 from ppl.poutine.messenger import Messenger
@@ -52,7 +52,7 @@ class _CollapseTracker(ProvenanceTracker):
 class DimAudit(Messenger):
     """Follows draws through torch calls. Enter it outside ``enum`` and the plate of particles."""
 
-    def __init__(self, particles: Plate | None, count: int) -> None:
+    def __init__(self, particles: PlateDim | None, count: int) -> None:
         self._particles = particles
         self._tracker = _CollapseTracker()
         self._bits: dict[str, int] = {}

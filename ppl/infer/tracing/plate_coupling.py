@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ppl.infer.tracing.sites import plates_of
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.ops.provenance import ProvenanceTracker
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -19,7 +19,7 @@ from ppl.poutine.util import site_is_subsample
 _SPILLED = "_spilled_plates"
 
 
-def independent_plates(site: Message) -> frozenset[Plate]:
+def independent_plates(site: Message) -> frozenset[PlateDim]:
     """The plates in which an entry of ``site`` has no influence on the other entries."""
     return plates_of(site) - site["infer"].get(_SPILLED, frozenset())
 
@@ -28,7 +28,7 @@ def spill_through_prior_draws(
     guide: Mapping[str, Message], model: Mapping[str, Message], unguided: Collection[str]
 ) -> None:
     """Allows for the latents that the model draws itself: each may read any latent before it."""
-    common: frozenset[Plate] | None = None  # The plates around all the later ones.
+    common: frozenset[PlateDim] | None = None  # The plates around all the later ones.
     for name, site in reversed(list(model.items())):
         if common is not None and not site["is_observed"]:
             _spill(guide.get(name, site), plates_of(site) - common)
@@ -36,7 +36,7 @@ def spill_through_prior_draws(
             common = plates_of(site) if common is None else common & plates_of(site)
 
 
-def _spill(site: Message, plates: frozenset[Plate]) -> None:
+def _spill(site: Message, plates: frozenset[PlateDim]) -> None:
     if plates:
         site["infer"][_SPILLED] = plates | site["infer"].get(_SPILLED, plates)
 
@@ -47,7 +47,7 @@ class SpilloverWatch(Messenger):
     :param outermost: A plate that holds every site, and so cannot be left.
     """
 
-    def __init__(self, outermost: Plate | None) -> None:
+    def __init__(self, outermost: PlateDim | None) -> None:
         self._outermost = {outermost}
         self._tracker: ProvenanceTracker | None = None
         self._draws: list[Message] = []

@@ -14,7 +14,7 @@ from ppl.infer.tracing.checks import check_model_guide_match, check_site_shape
 from ppl.infer.tracing.dim_audit import DimAudit
 from ppl.infer.tracing.plate_coupling import SpilloverWatch, spill_through_prior_draws
 from ppl.infer.tracing.sites import PARTICLE_PLATE, plate_depth, sample_sites
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.poutine.block_messenger import BlockMessenger
 from ppl.poutine.enum_messenger import EnumMessenger, enumeration_strategy
 from ppl.poutine.escape_messenger import EscapeMessenger
@@ -57,7 +57,7 @@ class _FollowGuide(ReplayMessenger):
             self.unguided.append(msg["name"])
 
 
-class Program:
+class Runner:
     """A model and a guide with their arguments, for the runs that make up one estimate.
 
     :param nesting: The number of dims for the program's own plates, if that is known.
@@ -81,13 +81,13 @@ class Program:
         self.model, self.guide, self._args, self._kwargs = model, guide, args, kwargs
         self._particles, self._strict, self.audit = particles, strict, audit
         self.minibatches = SharedMinibatches()
-        self.particle_plate: Plate | None = None
+        self.particle_plate: PlateDim | None = None
         #: The number of dims for plates, that of the particles included.
         self.nesting = nesting
         if particles > 1:
             assert nesting is not None
             self.nesting = nesting + 1
-            self.particle_plate = Plate(PARTICLE_PLATE, -self.nesting)
+            self.particle_plate = PlateDim(PARTICLE_PLATE, -self.nesting)
 
     def run(self, share_minibatch: bool = False) -> Run:
         """Runs once, with every site sampled. Runs that share their minibatch see the same rows."""

@@ -9,7 +9,7 @@ import torch.distributions as td
 from ppl.distributions import ExpandedDistribution, MaskedDistribution
 from ppl.distributions.score_parts import Mask
 from ppl.distributions.util import broadcast_shape
-from ppl.ops.factors import Plate
+from ppl.ops.factors import PlateDim
 from ppl.poutine.indep_messenger import CondIndepStackFrame
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
@@ -33,9 +33,9 @@ def _is_switched_off(site: Message) -> bool:
     return site["mask"] is False or getattr(site["fn"], "counted", None) is False
 
 
-def plates_of(site: Message) -> frozenset[Plate]:
+def plates_of(site: Message) -> frozenset[PlateDim]:
     """The vectorized plates around a site."""
-    return frozenset(Plate(f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
+    return frozenset(PlateDim(f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
 
 
 def plate_depth(sites: Iterable[Message]) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
-from ppl.infer.svi.checkpoint import Fit
+from ppl.infer.svi.checkpoint import Fitting
 from ppl.ops.dependence import DependenceTracker
 from ppl.params import get_param_store
 from ppl.poutine.messenger import Messenger
@@ -55,7 +55,11 @@ class _NameIndices(Messenger):
 
 
 def inspect_shards(
-    fit: Fit, leaves: list[Tensor], args: Args, kwargs: Kwargs, share: Callable[[Any], list[Any]]
+    fit: Fitting,
+    leaves: list[Tensor],
+    args: Args,
+    kwargs: Kwargs,
+    share: Callable[[Any], list[Any]],
 ) -> None:
     """Refuses latents that only one rank's rows explain.
 
@@ -110,7 +114,7 @@ def _alike(found: list[dict[tuple[str, str], Any]]) -> list[tuple[str, str]]:
 
 
 def _run(
-    fit: Fit, args: Args, kwargs: Kwargs
+    fit: Fitting, args: Args, kwargs: Kwargs
 ) -> tuple[dict[str, Message], dict[str, Message], _Summary]:
     """The guide's latents, the model's observations, and a summary of the model."""
     guide = poutine.trace(fit.guide).get_trace(*args, **kwargs)
