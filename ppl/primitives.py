@@ -54,6 +54,10 @@ def sample(
 ) -> Tensor:
     """Draws the random variable ``name`` from the distribution ``fn``, or observes it.
 
+    >>> level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    >>> level.shape
+    torch.Size([])
+
     :param obs: the data: a tensor, array, pandas Series, list or number.
     :param obs_mask: True for the entries of ``obs`` that were seen. The others become the latent
         site ``f"{name}_unobserved"``, and the result holds both.
@@ -148,6 +152,10 @@ def param(
 ) -> Tensor:
     """Returns the learnable value ``name``, creating it in the store on first use.
 
+    >>> scale = ppl.param("scale", torch.tensor(1.0), constraint=dist.constraints.positive)
+    >>> ppl.param("scale").item()
+    1.0
+
     :param init_tensor: the initial constrained value, which is copied, or a function that makes it.
     :param event_dim: if given, the dims left of the last ``event_dim`` follow the enclosing plates
         and are subsampled with them.
@@ -181,6 +189,11 @@ class plate(PlateMessenger):
 
     ``with plate(...) as index`` broadcasts the distributions inside along a batch dim.
     ``for i in plate(...)`` yields the positions one at a time.
+
+    >>> with ppl.plate("rows", 1000, subsample_size=10) as rows:
+    ...     z = ppl.sample("z", dist.Normal(0.0, 1.0))
+    >>> len(rows), z.shape
+    (10, torch.Size([10]))
 
     :param size: the full number of entries.
     :param subsample_size: draw a minibatch of this many, and scale the log density to match.
@@ -221,6 +234,10 @@ def module(name: str, nn_module: _Module, update_module_params: bool = False) ->
     Values that were loaded into the store are always copied into the module. With
     ``update_module_params``, it also takes the values of an earlier module of this name, and any
     that a handler substitutes.
+
+    >>> layer = ppl.module("layer", torch.nn.Linear(3, 1))
+    >>> sorted(ppl.get_param_store())
+    ['layer$$$bias', 'layer$$$weight']
     """
     if not isinstance(nn_module, nn.Module):
         raise TypeError(

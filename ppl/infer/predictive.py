@@ -104,6 +104,12 @@ class Predictive(nn.Module):
     prior. Deterministic sites are always computed anew. Observed sites keep their data, so pass
     None for the data that is to be predicted.
 
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    ...     ppl.sample("y", dist.Normal(level, 1.0), obs=y)
+    >>> ppl.infer.Predictive(model, {"level": torch.zeros(50)})()["y"].shape
+    torch.Size([50])
+
     :param num_samples: the number of draws; ``posterior_samples`` sets it if given.
     :param return_sites: the names to return, ``"_RETURN"`` being the model's result. By default,
         every site that ``posterior_samples`` does not fix; None gives all sites.

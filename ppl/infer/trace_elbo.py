@@ -25,6 +25,11 @@ class Trace_ELBO(ELBO):
 
     Reparameterised draws get pathwise gradients. Others get score-function gradients, in which
     each entry of a plate answers only for its own terms and those outside the plate.
+
+    >>> def model():
+    ...     ppl.sample("y", dist.Bernoulli(0.5), obs=torch.tensor(1.0))
+    >>> round(ppl.infer.Trace_ELBO().loss(model, lambda: None), 3)
+    0.693
     """
 
     def _estimate(self, program: Runner) -> Tensor:

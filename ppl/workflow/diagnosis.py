@@ -88,13 +88,15 @@ def diagnose(fitted: Approximation) -> Diagnosis:
 
 def _is_amortised(fitted: Approximation) -> bool:
     """Whether a network of the guide's stands in for the parameters of each row's latents."""
-    structure = fitted.problem.structure
+    structure, guide = fitted.problem.structure, unwrap(fitted.guide)
     plates = (p for n in structure.names("latent", "discrete") for p in structure.sites[n].plates)
-    has_local = any(plate and structure.plates[plate].holds_data for plate in plates)
-    guide, own = unwrap(fitted.guide), set(fitted.problem.params.values())
-    program = getattr(guide, "__self__", guide)
-    layers = (x for name, x in network_params().items() if name not in own and x is not program)
-    return has_local and not isinstance(guide, AutoGuide) and next(layers, None) is not None
+    if isinstance(guide, AutoGuide) or not any(
+        p and structure.plates[p].holds_data for p in plates
+    ):
+        return False
+    fitted.guide_values()  # The store learns from a run which module holds each parameter.
+    program, own = getattr(guide, "__self__", guide), set(fitted.problem.params.values())
+    return any(name not in own and x is not program for name, x in network_params().items())
 
 
 def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:

@@ -36,6 +36,13 @@ def fit(
 
     The fit has parameters of its own, and leaves the parameter store as it is.
 
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    ...     ppl.sample("y", dist.Normal(level, 1.0), obs=y)
+    >>> fit = ppl.fit(model, torch.tensor(4.0), progress_bar=False)
+    >>> round(fit.summary()["level"]["mean"]), fit.diagnose().trustworthy
+    (2, True)
+
     :param guide: a guide, or a class of autoguide. By default, a normal one that suits the size.
     :param optim: an optimizer, to use as it is.
     :param loss: an ELBO or a loss function, as for ``SVI``.

@@ -116,3 +116,32 @@ def test_entries_that_cannot_be_predicted_are_refused():
         result.predict(["a", "b"], ["x", "y"])
     with pytest.raises(ValueError, match=r"'step_0'.*after its label"):
         result.predict(["a"], ["y", "x"])
+
+
+@pytest.mark.parametrize("engine", ["svi", "mcmc"])
+def test_predictive_follows_labels(engine):
+    def model(names, y=None):
+        with ppl.plate("groups", labels=names):
+            ppl.sample("y", dist.Normal(ppl.sample("z", dist.Normal(0.0, 10.0)), 0.1), obs=y)
+
+    data = ["a", "b"], torch.tensor([5.0, -5.0])
+    if engine == "svi":
+        guide = ppl.infer.autoguide.AutoNormal(model)
+        svi = ppl.infer.SVI(model, guide, ppl.optim.Adam(lr=0.05), ppl.infer.Trace_ELBO())
+        svi.run(1000, *data, progress_bar=False)
+        predictive = ppl.infer.Predictive(model, guide=guide, num_samples=50)
+    else:
+        mcmc = ppl.infer.MCMC(ppl.infer.NUTS(model), 1000, 200, disable_progbar=True)
+        mcmc.run(*data)
+        predictive = ppl.infer.Predictive(model, mcmc.get_samples(50))
+    assert predictive(["b", "a"])["y"].mean(0).tolist() == pytest.approx([-5, 5], abs=0.3)
+
+
+def test_rate_of_a_parameter_does_not_follow_its_name():
+    def losses(name):
+        def model():
+            ppl.sample("y", dist.Normal(ppl.param(name, torch.tensor(0.0)), 1.0), obs=3.0)
+
+        return ppl.fit(model, guide=lambda: None, steps=20, progress_bar=False).losses
+
+    assert torch.equal(losses("weight"), losses("height"))

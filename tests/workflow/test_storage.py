@@ -43,8 +43,9 @@ def test_loaded_fit_needs_no_data(counties, tmp_path):
         loaded.resume()
 
 
-def test_file_of_version_1_still_loads_and_resumes():
-    loaded = ppl.load(Path(__file__).with_name("fit_v1.safetensors"), daily)
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_file_of_each_version_still_loads_and_resumes(version):
+    loaded = ppl.load(Path(__file__).with_name(f"fit_v{version}.safetensors"), daily)
     assert_is_posterior(loaded)
     steps = len(loaded.losses)
     assert len(loaded.resume(DAYS, Y, steps=10, progress_bar=False).losses) == steps + 10

@@ -60,5 +60,9 @@ def jit(fn: Callable[_P, _R], strict: bool = False) -> JitFunction[_P, _R]:
     function that cannot be compiled runs eagerly. With ``strict``, either raises
     :class:`CompileError` instead. Under ``torch.func``, forward-mode AD or anomaly detection,
     which must see each operator, the call is always eager.
+
+    >>> norm = ppl.compiler.jit(lambda x: x.square().sum().sqrt())
+    >>> norm(torch.tensor([3.0, 4.0])), norm.report.compiled
+    (tensor(5.), True)
     """
     return JitFunction(fn, strict)

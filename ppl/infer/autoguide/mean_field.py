@@ -73,6 +73,13 @@ class AutoNormal(AutoGuide):
     """An independent normal distribution for each latent, in unconstrained space.
 
     Its parameters are ``AutoNormal.locs.<site>`` and ``AutoNormal.scales.<site>``.
+
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    ...     ppl.sample("y", dist.Normal(level, 1.0), obs=y)
+    >>> guide = ppl.infer.autoguide.AutoNormal(model)
+    >>> list(guide(torch.tensor(4.0)))
+    ['level']
     """
 
     scale_constraint = constraints.softplus_positive

@@ -37,6 +37,14 @@ _STAT_DTYPES = {
 class MCMC:
     """Runs chains of a kernel such as :class:`NUTS`, in parallel where its gradient compiles.
 
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    ...     ppl.sample("y", dist.Normal(level, 1.0), obs=y)
+    >>> mcmc = ppl.infer.MCMC(ppl.infer.NUTS(model), 2000, 200, disable_progbar=True)
+    >>> mcmc.run(torch.tensor(4.0))
+    >>> round(mcmc.get_samples()["level"].mean().item())
+    2
+
     :param warmup_steps: the steps of each chain that tune it and are dropped; by default as many
         as ``num_samples``.
     :param initial_params: an unconstrained start for each site, with a first dim for the chains

@@ -60,6 +60,16 @@ class _Part:
 class SVI(Opaque):
     """Fits the parameters of ``model`` and ``guide`` by gradient steps on ``loss``.
 
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 1.0))
+    ...     ppl.sample("y", dist.Normal(level, 1.0), obs=y)
+    >>> guide = ppl.infer.autoguide.AutoNormal(model)
+    >>> svi = ppl.infer.SVI(model, guide, ppl.optim.Adam(lr=0.01), ppl.infer.Trace_ELBO())
+    >>> for step in range(300):
+    ...     loss = svi.step(torch.tensor(4.0))
+    >>> round(guide.median()["level"].item())
+    2
+
     :param optim: an optimizer or scheduler from :mod:`ppl.optim`.
     :param loss: an ELBO, or a function ``loss(model, guide, *args, **kwargs)`` that returns a
         differentiable scalar.

@@ -312,3 +312,13 @@ def test_export_to_arviz():
     assert data.sample_stats["diverging"].shape == (2, 50)
     expected = stats.norm.logpdf(Y, loc[..., None])
     assert data.log_likelihood["y"].values == pytest.approx(expected, abs=1e-5)
+
+
+def test_shape_error_of_the_model_is_not_a_bad_start():
+    def mismatched():
+        x = ppl.sample("x", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+        ppl.sample("y", dist.Normal(x, torch.ones(4)).to_event(1), obs=torch.zeros(4))
+
+    with pytest.raises((RuntimeError, ValueError), match="must match|broadcast") as caught:
+        run(NUTS(mismatched), 10)
+    assert "finite" not in str(caught.value)
