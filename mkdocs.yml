@@ -60,6 +60,7 @@ nav:
       - optimizers.md
       - prediction.md
       - mcmc.md
+      - importance.md
       - handlers.md
       - checkpoints.md
       - scaling.md

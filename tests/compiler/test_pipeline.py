@@ -16,7 +16,7 @@ def large_loops(fn, *args):
 def density_and_gradient(x, loc):
     loc = loc.detach().requires_grad_()
     density = torch.distributions.Normal(loc, 2.0).log_prob(x).sum()
-    return density, *torch.autograd.grad(density, loc)
+    return density.detach(), *torch.autograd.grad(density, loc)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_predictive_follows_labels(engine):
         svi.run(1000, *data, progress_bar=False)
         predictive = ppl.infer.Predictive(model, guide=guide, num_samples=50)
     else:
-        mcmc = ppl.infer.MCMC(ppl.infer.NUTS(model), 1000, 200, disable_progbar=True)
+        mcmc = ppl.infer.MCMC(ppl.infer.NUTS(model), 5000, 200, disable_progbar=True)
         mcmc.run(*data)
         predictive = ppl.infer.Predictive(model, mcmc.get_samples(50))
     assert predictive(["b", "a"])["y"].mean(0).tolist() == pytest.approx([-5, 5], abs=0.3)

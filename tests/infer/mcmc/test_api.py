@@ -319,6 +319,6 @@ def test_shape_error_of_the_model_is_not_a_bad_start():
         x = ppl.sample("x", dist.Normal(torch.zeros(3), 1.0).to_event(1))
         ppl.sample("y", dist.Normal(x, torch.ones(4)).to_event(1), obs=torch.zeros(4))
 
-    with pytest.raises((RuntimeError, ValueError), match="must match|broadcast") as caught:
+    with pytest.raises((RuntimeError, ValueError), match=r"must match|broadcast") as caught:
         run(NUTS(mismatched), 10)
     assert "finite" not in str(caught.value)
