@@ -4,6 +4,7 @@
 Setting                  Default  Meaning
 =======================  =======  ==========================================================
 ``validate``             True     Check arguments, supports, shapes and NaN.
+``compile``              "auto"   What ``SVI(..., compile="auto")`` stands for.
 ``module_local_params``  False    A ``PyroModule`` keeps its parameters out of the store.
 =======================  =======  ==========================================================
 
@@ -38,6 +39,7 @@ class _Setting(NamedTuple):
 _SETTINGS: dict[str, _Setting] = {}
 _validate = True
 _module_local_params = False
+_compile: bool | str = "auto"
 _SUSPENDED = ContextVar("validation_suspended", default=False)
 
 
@@ -59,6 +61,16 @@ def suspend_validation() -> Iterator[None]:
 def module_local_params() -> bool:
     """Whether each ``PyroModule`` keeps its parameters to itself."""
     return _module_local_params
+
+
+def compile_choice() -> bool | str:
+    """Whether SVI compiles its steps, unless it is told."""
+    return _compile
+
+
+def check_compile(value: object) -> None:
+    if not (isinstance(value, bool) or (isinstance(value, str) and value == "auto")):
+        raise ValueError(f"compile must be True, False or 'auto', but got {value!r}.")
 
 
 def _find(alias: str) -> _Setting:
@@ -123,6 +135,7 @@ def _require_bool(value: object) -> None:
         raise TypeError(f"This setting is True or False, but got {value!r}.")
 
 
+register("compile", __name__, "_compile", check_compile)
 register("module_local_params", __name__, "_module_local_params", _require_bool)
 for _alias in (
     "validate",

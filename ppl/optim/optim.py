@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ppl.common.interrupts import DeferInterrupt
-from ppl.compiler.state.snapshot import Opaque
+from ppl.compiler.state.walk import Opaque
 from ppl.optim import rules, wrapped
 from ppl.optim.clipping import Clipping
 from ppl.optim.gradients import all_finite, grad_or_zeros, regradient

@@ -91,9 +91,9 @@ class Approximation:
         return self._new_density(self._searched_params if self._searches else [])
 
     def train(self, steps: int | None, progress_bar: bool) -> None:
-        """Runs SVI. Point parameters stay as it leaves them, so the density is made anew."""
+        """Runs SVI. The density is made anew if parameters or Python state may have changed."""
         self._searches = False
-        if self.problem.params:
+        if self.problem.params or self.trainer.losses:
             vars(self).pop("density", None)
         self.trainer.run(steps, progress_bar)
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ppl import settings
 from ppl.common.progress import Bar
 from ppl.compiler import CompileError
+from ppl.compiler.run.policy import COST
 from ppl.distributions.validation import is_out_of_bounds
 from ppl.infer import SVI
+from ppl.infer.svi.svi import verifying_once
 from ppl.nn import PyroModule
 from ppl.optim import Adam, PyroLRScheduler, PyroOptim, ReduceLROnPlateau
 from ppl.params import get_param_store
@@ -94,10 +97,12 @@ class Trainer:
 
     def run(self, steps: int | None, progress_bar: bool) -> None:
         """Takes exactly ``steps`` steps or, given None, as many as convergence needs."""
-        is_short = steps is not None and steps < _FIRST_WINDOW / 2
+        is_short = steps is not None and steps < COST
         self.not_compiled = "there were too few steps for compiling to pay" if is_short else None
+        if settings.compile_choice() is False:
+            self.not_compiled = "the setting compile is False"
         schedule, done = self.schedule, 0
-        with Bar(steps, progress_bar) as bar, warnings.catch_warnings():
+        with Bar(steps, progress_bar) as bar, verifying_once(self.svi), warnings.catch_warnings():
             # These are counted instead, and the verdict tells of them.
             warnings.filterwarnings("ignore", "SVI (has )?skipped|Encountered .* in the loss")
             while done < (limit := self._limit() if steps is None else steps):

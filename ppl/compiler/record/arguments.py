@@ -1,5 +1,6 @@
 """Splits a call's arguments into what compiled code reads and what it has built in."""
 
+import hashlib
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from ppl.compiler.record.floats import VaryingFloat
 from ppl.compiler.state.regions import Region, byte_range
-from ppl.compiler.state.snapshot import SCALARS, Snapshot
+from ppl.compiler.state.snapshot import Snapshot
+from ppl.compiler.state.walk import SCALARS
 
 _FLOATS = (float, np.float64)
+_A_DOUBLE = torch.float64, ()
 
 
 class Arguments:
@@ -23,8 +26,6 @@ class Arguments:
     - ``objects`` are the rest, trainable tensors included, and are for a snapshot to follow.
     """
 
-    __slots__ = ("args", "floats", "kwargs", "layouts", "objects", "scalars", "tensors", "varying")
-
     def __init__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], varying: dict[int, torch.dtype]
     ) -> None:
@@ -32,8 +33,9 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.floats: list[float] = []
         self.objects: list[object] = []
-        self.layouts: list[Hashable] = []
+        self.layouts: list[tuple[Any, ...]] = []
         self.scalars: list[Hashable] = []
+        self._float_places: list[int] = []
         self._add(args)
         if kwargs:
             self._add([kwargs])
@@ -43,6 +45,7 @@ class Arguments:
             kind = type(item)
             if kind in _FLOATS:
                 self.floats.append(item)
+                self._float_places.append(len(self.scalars))
                 if len(self.floats) - 1 in self.varying:
                     self.scalars.append(self.varying[len(self.floats) - 1])
                     item, kind = (
@@ -52,8 +55,10 @@ class Arguments:
             if kind is Tensor and _is_data(item):
                 self.tensors.append(item)
                 self.layouts.append((len(self.scalars), item.dtype, item.shape, item.stride()))
-            elif kind in (tuple, list, dict):
+            elif kind in (tuple, list, dict) or _is_named_tuple(item):
                 self.scalars.append((kind.__name__, len(item)))
+                if kind not in (tuple, list, dict):
+                    self.objects.append(kind)
                 self._add(item)
                 if kind is dict:
                     self._add(item.values())
@@ -62,6 +67,19 @@ class Arguments:
             else:
                 self.scalars.append(len(self.objects))
                 self.objects.append(item)
+
+    def signature(self, fixed: Collection[int]) -> str:
+        """A digest of shapes and scalars that is the same in any process.
+
+        It leaves out the floats, but for those at the ``fixed`` positions.
+        """
+        scalars = self.scalars.copy()
+        for position, place in enumerate(self._float_places):
+            if position not in fixed:
+                scalars[place] = float
+        after_floats = {self._float_places[p] + 1 for p in self.varying if p < len(self.floats)}
+        layouts = [x for x in self.layouts if x[0] not in after_floats or x[1:3] != _A_DOUBLE]
+        return hashlib.blake2b(repr((layouts, scalars)).encode(), digest_size=8).hexdigest()
 
     def with_varying(self, number: float) -> "Arguments":
         """The same arguments, with ``number`` for each varying float."""
@@ -108,6 +126,10 @@ class Arguments:
         return _rebuild(self.args, isolate), _rebuild(self.kwargs, isolate), regions
 
 
+def _is_named_tuple(item: object) -> bool:
+    return isinstance(item, tuple) and hasattr(item, "_fields") and not hasattr(item, "__dict__")
+
+
 def _is_constant(item: slice) -> bool:
     return SCALARS.issuperset(map(type, (item.start, item.stop, item.step)))
 
@@ -122,4 +144,6 @@ def _rebuild(item: Any, replace: Callable[[Any], Any]) -> Any:
         return dict(zip(*_rebuild([[*item], [*item.values()]], replace), strict=True))
     if type(item) in (tuple, list):
         return type(item)(_rebuild(value, replace) for value in item)
+    if _is_named_tuple(item):
+        return tuple.__new__(type(item), [_rebuild(value, replace) for value in item])
     return replace(item)

@@ -26,6 +26,9 @@ class VaryingFloat(Tensor):
         number.working = working
         return number
 
+    def __hash__(self) -> int:
+        return hash(float(self))  # Python reads the number, so the argument has to stay a float.
+
     def double_value(self) -> Tensor:
         with without_subclasses():
             return self.as_subclass(Tensor)
@@ -59,6 +62,8 @@ def _add_operator(name: str, divisor: int | None = None) -> None:
         if divisor is not None and doubles[divisor] == 0:
             raise ZeroDivisionError("float division by zero")
         result = on_tensors(*doubles)
+        if isinstance(result, Tensor) and result.dtype == torch.bool:
+            return bool(result)  # Tensors of truth values do not add up as Python's do.
         is_float = isinstance(result, Tensor) and result.is_floating_point()
         return VaryingFloat.of(result, operands[0].working) if is_float else result
 

@@ -1,8 +1,10 @@
 """Runs a function for real and writes down every operator that it runs."""
 
+import gc
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,10 @@ from ppl.compiler.ir.tape import (
     to_bytes,
 )
 from ppl.compiler.record.escapes import EscapeWatch
+from ppl.compiler.state.observer import Observation
 from ppl.compiler.state.regions import Region
-from ppl.compiler.state.snapshot import SCALARS, Snapshot
+from ppl.compiler.state.snapshot import Snapshot
+from ppl.compiler.state.walk import SCALARS
 from ppl.compiler.torch_internals import (
     DispatchMode,
     OpOverload,
@@ -48,6 +52,21 @@ _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 def is_recording() -> bool:
     """Whether the compiler is recording this thread, so that Python must not read tensors."""
     return any(isinstance(mode, Recorder) for mode in dispatch_modes())
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Holds off the garbage collector, which would search a growing tape again and again.
+
+    It would also run other code's finalizers in the middle of an observed call.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Recorder(DispatchMode):
@@ -80,12 +99,16 @@ class Recorder(DispatchMode):
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
         self._exposed: list[tuple[Tensor, bytes, str]] = []
         self._rng_state = torch.get_rng_state()
+        self._kept = snapshot.kept
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], Any], observation: Observation | None = None) -> Any:
         """Calls ``function`` and returns its result."""
         torch.clear_autocast_cache()  # A cached copy of a weight would look like a constant.
-        with keeping_mode_stacks(), EscapeWatch(self), self:
-            result = function()
+        before = self._kept.present()
+        with paused_collector(), keeping_mode_stacks(), EscapeWatch(self), self:
+            with observation.watching() if observation else nullcontext():
+                result = function()
+            self.kept = self._kept.copy_new(before)
         self._check_generator()
         for tensor, contents, line in self._exposed:
             if to_bytes(tensor) != contents:
@@ -104,6 +127,9 @@ class Recorder(DispatchMode):
         for key, (storage, backup) in self._backups.items():
             if (like is None or key in like._backups) and storage.nbytes() == backup.nbytes():
                 storage.copy_(backup)
+
+    def shares_writes(self, other: "Recorder") -> bool:
+        return not self._backups.keys().isdisjoint(other._backups)
 
     def has_written_to(self, array: np.ndarray) -> bool:
         start = array.__array_interface__["data"][0]

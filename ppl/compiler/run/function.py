@@ -2,10 +2,11 @@
 
 import threading
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,27 +14,34 @@ from torch import Tensor
 
 from ppl.compiler.errors import CompileError, Disturbed
 from ppl.compiler.record.arguments import Arguments
-from ppl.compiler.record.dry_run import record, record_twice
+from ppl.compiler.record.dry_run import Rebinds, audit, record, record_twice
 from ppl.compiler.record.recorder import Recorder
+from ppl.compiler.run.policy import COST, Policy, Request
 from ppl.compiler.run.variant import Variant
 from ppl.compiler.run.varying import VaryingFloats
-from ppl.compiler.state.snapshot import Opaque, Snapshot
+from ppl.compiler.state.kept import KeptTensors
+from ppl.compiler.state.observer import Observation, is_debugged
+from ppl.compiler.state.origins import Doubt, Trust
+from ppl.compiler.state.snapshot import Snapshot
+from ppl.compiler.state.walk import Opaque
 from ppl.compiler.torch_internals import is_transformed, watch_layouts
+from ppl.util import user_stacklevel
 
-_MAX_SIGNATURES = 32
+_MAX_SIGNATURES = 64
 _MAX_BRANCHES = 8
-# Compiling again is given up once it has happened this often without paying for itself, which
-# takes this many compiled calls each time.
-_PATIENCE = 8
-_CALLS_TO_REPAY = 100
-# Past this many shapes, a new one is compiled only once it has come this many times.
-_FREE_LAYOUTS, _SIGHTINGS = 4, 10
-_FORGIVENESS = 0.1  # What an eager call repays, so that a function that has settled is tried again.
+_MAX_REVISIONS = 4  # Of the snapshot, for one program.
+# Runs stop verifying a program about which there is no doubt once they have recorded so much.
+_OPERATORS_TO_VERIFY = 5000
+_DEBUGGED = "a debugger or another tracer is following its lines"
+_TOO_FEW = (
+    f"compiling pays only for a call that comes {COST} times with the same shapes and scalars"
+)
 _UNSETTLED = (
-    "it would have to be compiled again at almost every call, since {} keeps changing; pass what "
-    "changes as a tensor"
+    "it would have to be compiled again too often, since {} keeps changing; pass what changes as "
+    "a tensor"
 )
 _OTHER_CHANGES = "a shape, an argument that is not a tensor, or a value that Python reads"
+_OVERRULE = "; to compile it all the same, use a Jit ELBO"
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -75,6 +83,13 @@ class _Shortcut(NamedTuple):
     variants: list[Variant]
 
 
+class _Declined(Exception):
+    """An attempt ends without a program."""
+
+    def __init__(self, doubt: Doubt, is_lasting: bool = True) -> None:
+        self.doubt, self.is_lasting = doubt, is_lasting
+
+
 class CompiledFunction(Opaque, ABC):
     """Keeps the programs for one function, and chooses among them and the eager path.
 
@@ -87,20 +102,26 @@ class CompiledFunction(Opaque, ABC):
     hoists = False
     #: Whether a result that is one tensor may be overwritten by the next call.
     reuses_result = False
+    #: Whether the tensors that a call leaves in attributes can do without their autograd history.
+    keeps_tensors = False
 
-    def __init__(self, native_only: bool = False) -> None:
+    def __init__(self, native_only: bool = False, grace: int = 7) -> None:
         self._native_only = native_only
+        self._policy = Policy(grace, lead=grace - 1)
+        self._hits = 0  # Native calls of which the policy has yet to hear.
+        self._owed: Counter[str] = Counter()  # Programs that a checkpoint's fit had built.
+        self._is_resuming = False
         self._cache: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         self._snapshot: Snapshot | None = None
+        self._seen, self._kept = Observation(), KeptTensors()
         self._shortcut: _Shortcut | None = None
-        self._refusals: dict[Hashable, str] = {}
+        self._refusals: dict[Hashable, Doubt] = {}
+        self._distrust: Doubt | None = None  # Set once a snapshot has missed a change.
         self._floats = VaryingFloats()
-        self._layouts: set[Hashable] = set()
-        self._sightings: Counter[Hashable] = Counter()  # Of layouts that have no program.
-        self._debt = 0.0
         self._changed: str | None = None  # The Python state that last made a new snapshot differ.
+        self._failure: str | None = None  # Why the last attempt to compile failed.
         self._latest: Variant | None = None
-        self._report = Report()
+        self._report, self._reason = Report(), Report.reason
         self.lock = threading.RLock()  # A program has one arena.
 
     @abstractmethod
@@ -123,9 +144,12 @@ class CompiledFunction(Opaque, ABC):
         """Completes a first call, given the result of ``start``."""
         return started
 
-    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
-        """Whether ``start`` did nothing lasting but set-up, given the state around it."""
-        return before.first_difference(after) is None
+    def can_restart(self, has_set_up: bool, has_written: bool) -> bool:
+        """Whether native code may make the call afresh after ``start``.
+
+        That may have changed Python state, and may have written to tensors that each call does.
+        """
+        return not has_set_up
 
     def feeds(self) -> Sequence[Tensor]:
         """The tensors that ``run`` can set anew for each step."""
@@ -134,33 +158,95 @@ class CompiledFunction(Opaque, ABC):
     @property
     def report(self) -> Report:
         if self._latest is None:
-            return self._report
+            return replace(self._report, reason=self._reason)
         operators = tuple(self._latest.program.torch_operators)
         return replace(self._report, compiled=True, reason=None, torch_operators=operators)
 
-    def __call__(self, args: Args, kwargs: Kwargs, strict: bool) -> Any:
-        """Calls the function. Where it cannot be compiled, ``strict`` raises ``CompileError``."""
+    @property
+    def policy(self) -> Policy:
+        hits, self._hits = self._hits, 0
+        if hits:
+            self._policy.note_native(hits)
+        return self._policy
+
+    def get_counts(self) -> dict[str, Any]:
+        """What decides which of the next calls are compiled, as plain data."""
+        floats = (
+            [*map(float.hex, self._floats.latest)],
+            *map(sorted, (self._floats.changed, self._floats.fixed)),
+        )
+        return {"policy": asdict(self.policy), "floats": floats}
+
+    def set_counts(self, counts: dict[str, Any]) -> None:
+        """Goes on as the function did that gave ``counts``, building its programs again."""
+        self._policy, self._hits = Policy(**counts["policy"]), 0
+        self._owed, self._floats = Counter(self._policy.built), VaryingFloats()
+        latest, changed, fixed = counts["floats"]
+        self._floats.latest = [*map(float.fromhex, latest)]
+        self._floats.changed, self._floats.fixed = set(changed), set(fixed)
+        self._snapshot = self._shortcut = self._latest = None
+        self._cache.clear()
+        self._refusals.clear()
+        self._is_resuming = True
+
+    def verify_next(self) -> None:
+        """Has each program compared with a new recording before it is next used."""
+        for variant in (variant for variants in self._cache.values() for variant in variants):
+            audits = variant.audits
+            is_dear = audits.operators + len(variant.tape.entries) > _OPERATORS_TO_VERIFY
+            if variant.doubt or self._distrust or not is_dear:
+                audits.due, audits.is_for_entry = 0, True
+
+    def __call__(self, args: Args, kwargs: Kwargs, request: Request) -> Any:
+        """Calls the function, natively if the request and the policy allow."""
         if is_transformed():
             return self.eager(args, kwargs)
+        if request.trust < Trust.ASKED and is_debugged():
+            self.refuse(_DEBUGGED)
+            return self.eager(args, kwargs)
         with self.lock:
-            if self._debt <= _PATIENCE * _CALLS_TO_REPAY or strict:
-                try:
-                    call = self.prepare(args, kwargs)
-                except CompileError as error:
-                    self.refuse(str(error), strict)
-                else:
-                    return self._call(call, strict)
-            else:
-                self._debt -= _FORGIVENESS
-            self._latest = None
-        return self.eager(args, kwargs)
+            earlier, key = self._snapshot, None
+            try:
+                call = self.prepare(args, kwargs) or self._look_again(args, kwargs, request)
+            except CompileError as error:
+                self.refuse(str(error), request.strict)
+                call = None
+            if call is not None:
+                for position, variant in enumerate(call.variants.copy()):
+                    if not self._may_run(call, variant, request):
+                        continue
+                    if position:
+                        variant.connect(call.tensors, call.snapshot)
+                    committed, result = variant.call(call.snapshot, key)
+                    if committed:
+                        self._latest = variant
+                        self._hits += 1
+                        variant.audits.due -= 1
+                        if position:
+                            call.variants.remove(variant)
+                            call.variants.insert(0, variant)
+                        return result
+                    if variant.is_random and not variant.program.fails_for_any_draws:
+                        return self._replay(call, variant, request)
+                    if variant.is_random and key is None:
+                        key = (
+                            variant.key
+                        )  # A call takes one number, however many programs it tries.
+                if self._should_compile(call, request):
+                    return self._compile_and_call(call, request, key)
+        result = self.eager(args, kwargs)
+        is_new = call is not None and call.snapshot is not earlier and self.keeps_tensors
+        if call and is_new and self._kept.add(call.snapshot.watch.rebound()):
+            self._snapshot = None
+        return result
 
-    def prepare(self, args: Args, kwargs: Kwargs) -> Call:
-        """Looks up the programs that fit a call, and connects the first to its tensors."""
+    def prepare(self, args: Args, kwargs: Kwargs) -> Call | None:
+        """The programs for a call, the first connected to it; None if the state has changed."""
         shortcut, snapshot = self._shortcut, self._snapshot
+        if snapshot is None:
+            return None
         if (
             shortcut
-            and snapshot
             and shortcut.variants
             and len(args) == shortcut.arity
             and not kwargs
@@ -171,22 +257,13 @@ class CompiledFunction(Opaque, ABC):
         ):
             shortcut.variants[0].connect(args, snapshot)
             return Call(args, kwargs, args, snapshot, shortcut.variants)
-        return self._look_up(args, kwargs)
+        arguments = Arguments(args, kwargs, self._floats.dtypes)
+        holds = snapshot.holds(self.context() + arguments.objects)
+        return self._look_up(arguments, snapshot) if holds else None
 
-    def _look_up(self, args: Args, kwargs: Kwargs) -> Call:
-        arguments, self._shortcut = Arguments(args, kwargs, self._floats.dtypes), None
-        roots, snapshot = self.context() + arguments.objects, self._snapshot
-        if snapshot is None or not snapshot.holds(roots):
-            try:
-                earlier, snapshot = snapshot, Snapshot(roots)
-            except CompileError:
-                self._debt += _PATIENCE * _CALLS_TO_REPAY  # Finding that out is slow.
-                raise
-            self._snapshot = snapshot
-            if earlier is not None and earlier.key != snapshot.key:
-                self._changed = earlier.first_difference(snapshot)
-        key = _key(arguments, snapshot)
-        variants = self._cache.get(key)
+    def _look_up(self, arguments: Arguments, snapshot: Snapshot) -> Call:
+        args, kwargs, key = arguments.args, arguments.kwargs, _key(arguments, snapshot)
+        variants, self._shortcut = self._cache.get(key), None
         if variants:
             if variants[0] is not self._latest:
                 self._cache.move_to_end(key)
@@ -194,58 +271,121 @@ class CompiledFunction(Opaque, ABC):
             is_flat = not (kwargs or arguments.scalars or snapshot.compares_identity)
             if is_flat and variants[0] is self._latest:
                 self._shortcut = _Shortcut(watch_layouts(args), len(args), _modes(), variants)
-        elif key in self._refusals:
-            raise CompileError(self._refusals[key])
         return Call(args, kwargs, arguments.tensors, snapshot, variants or [])
 
-    def run(self, call: Call, steps: int, feeds: Sequence[Tensor] = ()) -> Tensor:
+    def _look_again(self, args: Args, kwargs: Kwargs, request: Request) -> Call | None:
+        """Takes a new snapshot if that is worth its cost, and else counts an eager call."""
+        arguments = Arguments(args, kwargs, self._floats.dtypes)
+        signature, policy = arguments.signature(self._floats.fixed), self.policy
+        earlier, self._shortcut = self._snapshot, None
+        # The first call after loading sets up what the saved fit had, which is no change.
+        is_watched = policy.is_worth_watching(signature) and not self._is_resuming
+        self._is_resuming = False
+        if (
+            self._owed[signature]
+            or policy.is_ripe(signature, request)
+            or (is_watched and (earlier is None or policy.afford_snapshot()))
+        ):
+            try:
+                snapshot = Snapshot(self.context() + arguments.objects, self._seen, self._kept)
+            except CompileError:
+                policy.note_attempt(signature)  # Finding that out is slow.
+                raise
+            self._snapshot = snapshot
+            if earlier is not None and earlier.key != snapshot.key:
+                self._changed = earlier.first_difference(snapshot)
+                policy.note_change(signature)
+            return self._look_up(arguments, snapshot)
+        if is_watched:
+            policy.note_change(signature)
+        self._floats.note(arguments.floats)
+        self._stay_eager(signature)
+        return None
+
+    def _may_run(self, call: Call, variant: Variant, request: Request) -> bool:
+        """Whether the request trusts a program, and it passes any audit that is due."""
+        doubt, audits = self._distrust or variant.doubt, variant.audits
+        if doubt is not None and request.trust < doubt.needs:
+            return False
+        if audits.due > 0:
+            return True
+        finding = audit(self.function, self._arguments(call), call.snapshot, variant.tape)
+        audits.operators += len(variant.tape.entries) * audits.is_for_entry
+        if finding.is_current:
+            audits.passed()
+        if finding.is_current is not False:
+            return True
+        self._cache.clear()
+        call.variants.clear()
+        self._shortcut = None
+        reason = f"it depends on Python state whose changes ppl cannot see (at {finding.line})"
+        self._distrust = Doubt(Trust.VERIFIED, reason)
+        if not audits.is_for_entry:
+            self._distrust = Doubt(Trust.IMPOSSIBLE, reason)
+            warnings.warn(
+                f"Compiled code has been out of date for up to {audits.interval - audits.due} "
+                f"calls, because {reason}. It runs eagerly from now on. Pass what changes as an "
+                "argument, and repeat those calls if they matter.",
+                RuntimeWarning,
+                stacklevel=user_stacklevel(),
+            )
+        return False
+
+    def _should_compile(self, call: Call, request: Request) -> bool:
+        """Decides on a call that no program has served, and counts it if it stays eager."""
+        arguments = self._arguments(call)
+        signature, floats = arguments.signature(self._floats.fixed), self._floats
+        floats.note(arguments.floats)
+        doubts = [self._distrust, self._refusals.get(_key(arguments, call.snapshot))]
+        for doubt in filter(None, [*doubts, *(variant.doubt for variant in call.variants)]):
+            if request.trust < doubt.needs:
+                self.policy.note_eager(signature)
+                self._decline(doubt, request)
+                return False
+        frees_a_float = floats.untried and signature in self.policy.built
+        if self._owed[signature] or frees_a_float or self.policy.is_ripe(signature, request):
+            return True
+        self._stay_eager(signature)
+        return False
+
+    def _stay_eager(self, signature: str) -> None:
+        self.policy.note_eager(signature)
+        changing = _OTHER_CHANGES if self._report.compilations else None
+        if self._floats.objection is not None:
+            changing = f"a float argument, which cannot be a tensor ({self._floats.objection}),"
+        elif self._changed is not None and self._snapshot is not None:
+            changing = f"{self._changed!r}{self._snapshot.place_of(self._changed)}"
+        self.refuse(self._failure or (_UNSETTLED.format(changing) if changing else _TOO_FEW))
+
+    def run(
+        self, call: Call, request: Request, steps: int, feeds: Sequence[Tensor]
+    ) -> Tensor | None:
         """Makes up to ``steps`` calls natively, and gives their scalar results.
 
         It stops short of a call that needs Python; make that one in the ordinary way.
         """
+        if request.trust < Trust.ASKED and is_debugged():
+            return None
+        if not (call.variants and self._may_run(call, call.variants[0], request)):
+            return None
         self._latest = call.variants[0]
         results = self._latest.run(steps, call.snapshot, feeds)
-        self._debt = max(self._debt - len(results), 0)
+        self._hits += len(results)
         return results
 
     def refuse(self, reason: str, strict: bool = False) -> None:
         """Notes why a call is not compiled, and raises if it has to be."""
-        self._latest, self._report = None, replace(self._report, reason=reason)
+        self._latest, self._reason = None, reason
         if strict:
             raise CompileError(f"Cannot compile, because {reason}.") from None
 
-    def _call(self, call: Call, strict: bool) -> Any:
-        key = None  # A call takes one number from the generator, however many programs it tries.
-        for position, variant in enumerate(call.variants):
-            if position:
-                variant.connect(call.tensors, call.snapshot)
-            committed, result = variant.call(call.snapshot, key)
-            if committed:
-                self._latest, self._debt = variant, self._debt - 1 if self._debt > 1 else 0
-                if position:
-                    call.variants.insert(0, call.variants.pop(position))
-                return result
-            if variant.is_random and not variant.program.fails_for_any_draws:
-                return self._replay(call, variant, strict)
-            if variant.is_random and key is None:
-                key = variant.key
-        if not strict and self._is_rare(tuple(self._arguments(call).layouts)):
-            self.refuse("its arguments have had many shapes, and this one has seldom come")
-            return self.eager(call.args, call.kwargs)
-        return self._compile_and_call(call, strict, key)
+    def _decline(self, doubt: Doubt, request: Request) -> None:
+        self.refuse(doubt.reason + _OVERRULE * (doubt.needs < Trust.IMPOSSIBLE), request.strict)
 
     def _arguments(self, call: Call) -> Arguments:
         return Arguments(call.args, call.kwargs, self._floats.dtypes)
 
-    def _is_rare(self, layouts: Hashable) -> bool:
-        if layouts in self._layouts or len(self._layouts) < _FREE_LAYOUTS:
-            return False
-        if len(self._sightings) > _MAX_SIGNATURES**2:
-            self._sightings.clear()
-        self._sightings[layouts] += 1
-        return self._sightings[layouts] < _SIGHTINGS
-
-    def _replay(self, call: Call, variant: Variant, strict: bool) -> Any:
+    def _replay(self, call: Call, variant: Variant, request: Request) -> Any:
         """Makes a rejected call eagerly with the same draws, since new ones would bias it."""
         recorders: list[Recorder] = []
         self.refuse("the call failed one of the checks in its native code, and was made eagerly")
@@ -256,61 +396,117 @@ class CompiledFunction(Opaque, ABC):
         position, line = recorders[0].divergence
         if position in variant.random_reads:
             reason = f"it branches on a random value (at {line}); use torch.where instead"
-            self._remember_refusal(call, reason)
-            if strict:
+            self._remember_refusal(call, Doubt(Trust.IMPOSSIBLE, reason))
+            self.policy.built.pop(self._arguments(call).signature(self._floats.fixed), None)
+            if request.strict:
                 recorders[0].undo()
-            self.refuse(reason, strict)
+            self.refuse(reason, request.strict)
         else:
             call.variants.remove(variant)
         return result
 
-    def _remember_refusal(self, call: Call, reason: str) -> None:
+    def _remember_refusal(self, call: Call, doubt: Doubt) -> None:
         if len(self._refusals) >= _MAX_SIGNATURES:
             self._refusals.clear()
         key, self._shortcut = _key(self._arguments(call), call.snapshot), None
-        self._refusals[key] = reason
+        self._refusals[key] = doubt
         self._cache.pop(key, None)
 
-    def _compile_and_call(self, call: Call, strict: bool, key: Tensor | None) -> Any:
+    def _compile_and_call(self, call: Call, request: Request, key: Tensor | None) -> Any:
         began, rng_state = time.perf_counter(), torch.get_rng_state()
         args, kwargs, before = call.args, call.kwargs, call.snapshot
-        self._shortcut = None
-        first = Recorder(before)
-        started = first.run(lambda: self.start(args, kwargs))
+        self._shortcut, policy = None, self.policy
+        first, observation = Recorder(before), Observation()
+        started = first.run(lambda: self.start(args, kwargs), observation)
+        signature = self._arguments(call).signature(self._floats.fixed)
+        is_owed = self._owed[signature] > 0
         try:
-            snapshot = self._snapshot = Snapshot(before.roots)
-            call = replace(call, snapshot=snapshot)
+            has_set_up = before.change() is not None
+            self._seen.absorb(observation)
+            call = replace(call, snapshot=before.again())
             if first.refusal is not None and first.rules_out_trials:
                 raise CompileError(first.refusal)
-            arguments = self._floats.revise(self.function, self._arguments(call), snapshot)
-            recorder, variant = self._compile(arguments, snapshot)
-            variant.connect(arguments.tensors, snapshot)
-        except CompileError as error:
-            self._debt += _CALLS_TO_REPAY
-            # A trial that raised may only have been unlucky, as may one that a thread disturbed.
-            is_unlucky = isinstance(error, Disturbed) and str(error) != self._report.reason
-            if error.__cause__ is None and not is_unlucky:
-                self._remember_refusal(call, str(error))
-            if strict:
+            recorder, variant = self._compile(call, request, observation, has_set_up)
+        except (CompileError, _Declined) as error:
+            self._owed[signature] -= is_owed
+            self._fail(call, signature, error)
+            if request.strict:
                 first.undo()
-            self.refuse(str(error), strict)
+                self.refuse(str(self._reason), strict=True)
             return self.finish(started, args, kwargs)
+        finally:
+            self._snapshot = call.snapshot
         variant.calibrate()
         if self.reuses_result:
             variant.reuse_output()
         self._store(call, variant, time.perf_counter() - began)
-        if not self.can_restart(before, snapshot):
-            return self.finish(started, args, kwargs)
+        if is_owed:
+            self._owed[signature] -= 1
+            self._hits += 1
+        else:
+            policy.note_attempt(signature)
+            signature = self._arguments(call).signature(self._floats.fixed)
+            policy.built[signature] = min(policy.built.get(signature, 0) + 1, _MAX_BRANCHES)
+            if not self.can_restart(has_set_up, first.shares_writes(recorder)):
+                return self.finish(started, args, kwargs)
         del started
         first.undo(like=recorder)
         torch.set_rng_state(rng_state)
-        committed, result = variant.call(snapshot, key)
-        return result if committed else self._replay(call, variant, strict)
+        committed, result = variant.call(call.snapshot, key)
+        return result if committed else self._replay(call, variant, request)
 
-    def _compile(self, arguments: Arguments, snapshot: Snapshot) -> tuple[Recorder, Variant]:
-        recorder = record_twice(self.function, arguments, snapshot)
+    def _fail(self, call: Call, signature: str, error: CompileError | _Declined) -> None:
+        if isinstance(error, _Declined):
+            doubt, is_lasting = error.doubt, error.is_lasting
+        else:
+            # A trial that raised may only have been unlucky, as may one that a thread disturbed.
+            is_unlucky = isinstance(error, Disturbed) and str(error) != self._failure
+            doubt = Doubt(Trust.IMPOSSIBLE, str(error))
+            is_lasting = error.__cause__ is None and not is_unlucky
+        if is_lasting:
+            self._remember_refusal(call, doubt)
+        if is_lasting or isinstance(error, CompileError) or self._failure is not None:
+            self.policy.note_attempt(signature)
+        self._decline(doubt, Request(Trust.NONE))
+        self._failure = self._reason
+
+    def _compile(
+        self, call: Call, request: Request, observation: Observation, has_set_up: bool
+    ) -> tuple[Recorder, Variant]:
+        """Builds a program, and gives ``call`` the snapshot that goes with it."""
+
+        def check(doubt: Doubt | None, is_lasting: bool = True) -> Doubt | None:
+            if doubt is not None and request.trust < doubt.needs:
+                raise _Declined(doubt, is_lasting)
+            return doubt
+
+        # Before any trial, which would print once too often. A set-up may print just this once.
+        doubt = None
+        if request.trust < Trust.ASKED or not has_set_up:
+            doubt = check(call.snapshot.doubt_about(observation), is_lasting=not has_set_up)
+        for remaining in reversed(range(_MAX_REVISIONS)):
+            steady, fixed = Observation() if has_set_up else None, len(self._floats.fixed)
+            try:
+                arguments = self._floats.revise(self.function, self._arguments(call), call.snapshot)
+                if len(self._floats.fixed) > fixed and request.trust < Trust.ASKED:
+                    raise _Declined(Doubt(Trust.ASKED, _UNSETTLED.format("a float argument")))
+                recorder = record_twice(self.function, arguments, call.snapshot, steady)
+            except Rebinds as error:
+                if not (self.keeps_tensors and remaining and self._kept.add(error.places)):
+                    raise
+                call.snapshot = call.snapshot.again()
+                continue
+            if steady is None:
+                break
+            doubt = check(call.snapshot.doubt_about(steady))
+            if not (remaining and self._seen.absorb(steady)):
+                break
+            wider = call.snapshot.again()
+            if wider.key == call.snapshot.key:
+                break
+            call.snapshot = wider
         try:
-            variant = Variant(recorder, snapshot, self.feeds(), self.hoists)
+            variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
         except CompileError:
             raise
         except Exception as error:  # A fault of ours must not end a fit that runs eagerly.
@@ -318,28 +514,20 @@ class CompiledFunction(Opaque, ABC):
         if self._native_only and variant.program.torch_operators:
             names = ", ".join(variant.program.torch_operators)
             raise CompileError(f"these operators would run in torch: {names}")
+        variant.connect(arguments.tensors, call.snapshot)
+        variant.doubt = doubt
         return recorder, variant
 
     def _store(self, call: Call, variant: Variant, seconds: float) -> None:
-        arguments = self._arguments(call)
-        variants = self._cache.setdefault(_key(arguments, call.snapshot), [])
+        key = _key(self._arguments(call), call.snapshot)
+        variants = self._cache.setdefault(key, [])
         variants[:] = [variant, *variants[: _MAX_BRANCHES - 1]]
-        call.variants, self._latest = variants, variant
+        call.variants, self._latest, self._failure = variants, variant, None
+        self._refusals.pop(key, None)
         if len(self._cache) > _MAX_SIGNATURES:
             self._cache.popitem(last=False)
-        layouts = tuple(arguments.layouts)
-        if layouts in self._layouts or len(self._layouts) >= _MAX_SIGNATURES:
-            self._debt += _CALLS_TO_REPAY
-        else:
-            self._layouts.add(layouts)
-        changing = _OTHER_CHANGES
-        if self._floats.objection is not None:
-            changing = f"a float argument, which cannot be a tensor ({self._floats.objection}),"
-        elif self._changed is not None:
-            changing = f"{self._changed!r}{call.snapshot.place_of(self._changed)}"
         self._report = replace(
             self._report,
-            reason=_UNSETTLED.format(changing),
             compilations=self._report.compilations + 1,
             compile_seconds=self._report.compile_seconds + seconds,
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from ppl.compiler.run.function import CompiledFunction, Report
+from ppl.compiler.run.policy import ASKED, STRICT
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -33,7 +34,7 @@ class JitFunction(Generic[_P, _R]):
         self._compiled = _Compiled(fn, native_only=strict)
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = self._compiled(args, kwargs, self._strict)
+        result: _R = self._compiled(args, kwargs, STRICT if self._strict else ASKED)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:

@@ -13,8 +13,25 @@ from ppl.compiler.errors import CompileError
 from ppl.compiler.ir.tape import Reachable, Ref, substitute
 from ppl.compiler.lower import KEY, lower
 from ppl.compiler.record.recorder import Recorder
+from ppl.compiler.state.origins import Doubt
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import bump_versions, tree_unflatten
+
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 10_000
+
+
+class Audits:
+    """When a program is next compared with a new recording. It counts single calls."""
+
+    def __init__(self) -> None:
+        self.due = self.interval = _FIRST_INTERVAL
+        self.is_for_entry = False  # Whether a run has called for the next one.
+        self.operators = 0  # How many have been recorded for runs.
+
+    def passed(self) -> None:
+        if not self.is_for_entry:
+            self.interval = min(2 * self.interval, _LONGEST_INTERVAL)
+        self.due, self.is_for_entry = self.interval, False
 
 
 class Variant:
@@ -27,7 +44,10 @@ class Variant:
         self, recorder: Recorder, snapshot: Snapshot, feeds: Sequence[Tensor], hoist: bool
     ) -> None:
         self.tape = tape = recorder.tape
-        self._structure = recorder.structure
+        self._structure, self._kept = recorder.structure, recorder.kept
+        #: Why a snapshot might miss a change that this program depends on.
+        self.doubt: Doubt | None = None
+        self.audits = Audits()
         self._anchors = snapshot.anchors, recorder.unlisted
         sources = {id(region.storage): region.source for region in snapshot.regions}
         self.feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
@@ -132,6 +152,8 @@ class Variant:
             return False, None
         if self._changes:
             bump_versions(self._changes(snapshot.tensors))
+        for value in self._kept:
+            value.publish()
         if self._returns_tensor:
             return True, outputs[0]
         supply = iter(outputs)
@@ -159,6 +181,8 @@ class Variant:
         finally:
             if self._changes:
                 bump_versions(self._changes(snapshot.tensors))
+            for value in self._kept if program.committed else ():
+                value.publish()
             self._bind_key(self.key)
             if self._reused is not None:
                 program.bind(("output", 0), self._reused.data_ptr())

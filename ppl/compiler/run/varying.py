@@ -1,16 +1,24 @@
 """Decides which float arguments a program reads at each call instead of building them in."""
 
+from itertools import repeat
+from types import FrameType
+
 import torch
 
 from ppl.compiler.errors import CompileError
+from ppl.compiler.ir.tape import collect
 from ppl.compiler.lower import lower
 from ppl.compiler.record.arguments import Arguments
-from ppl.compiler.record.dry_run import Function, record, trial
+from ppl.compiler.record.dry_run import Function, Rebinds, record, trial
+from ppl.compiler.record.floats import VaryingFloat
+from ppl.compiler.state.bytecode import mentions_on
+from ppl.compiler.state.observer import Observation
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import tree_flatten
 
 # A schedule may start so near 0 that the term which it weighs would not be missed.
 _GENERIC_VALUE = 0.73
+_TYPE_TESTS = ("isinstance", "type", "__class__", "is_tensor", "isscalar", "hasattr")
 
 
 class VaryingFloats:
@@ -19,26 +27,39 @@ class VaryingFloats:
     def __init__(self) -> None:
         self.dtypes: dict[int, torch.dtype] = {}
         self.objection: str | None = None  # Why one of them has to stay a float.
-        self._latest: list[float] = []
-        self._fixed: set[int] = set()
+        self.fixed: set[int] = set()  # The positions of those.
+        self.changed: set[int] = set()
+        self.latest: list[float] = []
+
+    def note(self, floats: list[float]) -> None:
+        """Takes the floats of a call that has no program."""
+        pairs = enumerate(zip(self.latest, floats, strict=False))
+        self.changed |= {position for position, (old, new) in pairs if old != new}
+        self.latest = floats
+
+    @property
+    def untried(self) -> set[int]:
+        return self.changed - self.fixed - self.dtypes.keys()
 
     def revise(self, function: Function, arguments: Arguments, snapshot: Snapshot) -> Arguments:
         """Returns the arguments with a tensor for each changing float that can be one."""
         plain = Arguments(arguments.args, arguments.kwargs, {})
-        pairs = enumerate(zip(self._latest, plain.floats, strict=False))
-        changed = {position for position, (old, new) in pairs if old != new} - self._fixed
         is_double = any(t.dtype == torch.float64 for t in (*plain.tensors, *snapshot.leaves))
         working = torch.float64 if is_double else torch.get_default_dtype()
-        candidates, self.dtypes = sorted({*changed, *self.dtypes}), {}
-        self._latest = plain.floats
-        for position in candidates:
-            dtypes = self.dtypes | {position: working}
-            try:
-                _compare(function, Arguments(plain.args, plain.kwargs, dtypes), snapshot)
-                self.dtypes = dtypes
-            except CompileError as error:
-                self._fixed.add(position)
-                self.objection = str(error)
+        accepted: dict[int, torch.dtype] = {}
+        for position in sorted(self.changed - self.fixed):
+            dtypes = accepted | {position: working}
+            if position < len(plain.floats):
+                try:
+                    _compare(function, Arguments(plain.args, plain.kwargs, dtypes), snapshot)
+                except Rebinds:
+                    raise
+                except CompileError as error:
+                    self.fixed.add(position)
+                    self.objection = str(error)
+                    continue
+            accepted = dtypes
+        self.dtypes = accepted
         return Arguments(plain.args, plain.kwargs, self.dtypes)
 
 
@@ -57,11 +78,22 @@ def _compare(function: Function, arguments: Arguments, snapshot: Snapshot) -> No
 
 
 def _results(function: Function, arguments: Arguments, snapshot: Snapshot) -> list[object]:
+    def refuse_type_tests(frame: FrameType) -> None:
+        used = mentions_on(frame.f_code, [frame.f_lineno])
+        if used.matches_classes or not used.names.isdisjoint(_TYPE_TESTS):
+            values = [frame.f_locals.get(name) for name in used.variables]
+            values += [*map(getattr, values, repeat("__dict__"), repeat(None))]
+            if collect(values, VaryingFloat):
+                recorders[-1].refuse("it asks for its type")
+
+    observation = Observation(refuse_type_tests) if arguments.varying else None
     with trial(snapshot) as recorders:
-        leaves = tree_flatten(record(function, arguments, snapshot, recorders))[0]
+        result = record(function, arguments, snapshot, recorders, observation=observation)
         if arguments.varying and recorders[0].refusal is None:
             lower(recorders[0].tape)  # Raises if Python has read a number that varies.
-        return [x.detach().clone() if type(x) is torch.Tensor else x for x in leaves]
+        return [
+            x.detach().clone() if type(x) is torch.Tensor else x for x in tree_flatten(result)[0]
+        ]
 
 
 def _agree(a: object, b: object) -> bool:

@@ -6,7 +6,7 @@ uses only CPython's stable C interface, and runs with the GIL held.
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -27,12 +27,13 @@ class _State(IntEnum):
     DIFFERS = 1
     POSITION = 2  # For PyDict_Next.
     KEY = 3
-    FIRST = 4  # The expected words.
-    LAST = 5
-    HOLDERS = 6  # (traverse, object)
-    KEYED = 7  # (dict,)
-    LOOKUPS = 8  # (function, dict, key)
-    END = 9
+    VALUE = 4
+    FIRST = 5  # The expected words.
+    LAST = 6
+    HOLDERS = 7  # (traverse, object)
+    KEYED = 8  # (dict, whether its values count)
+    LOOKUPS = 9  # (function, dict, key)
+    END = 10
 
 
 def _api(name: str) -> int:
@@ -65,15 +66,20 @@ def _comparer() -> tuple[Callable[..., int], MachineCode]:
         arguments = [holder.eq(0).where(others, holder), function.address_of(visit), state]
         function.call_address(traverse, arguments, torch.int32)
         _expect(zero, state)
-    with records(keyed, lookups, 1) as (table,):
+    with records(keyed, lookups, 2) as (table, with_values):
         function.store(zero, state, _State.POSITION)
         with function.repeat() as again:
-            arguments = [table, state + 8 * _State.POSITION, state + 8 * _State.KEY, zero]
+            arguments = [
+                table,
+                *(state + 8 * w for w in (_State.POSITION, _State.KEY, _State.VALUE)),
+            ]
             found = function.call_address(
                 function.constant(_api("PyDict_Next")), arguments, torch.int32
             )
             again.value = found.ne(0)
             _expect(again.value.where(function.load(state, _State.KEY), 0), state)
+            with function.when(again.value & with_values.ne(0)):
+                _expect(function.load(state, _State.VALUE), state)
     with records(lookups, end, 3) as (look_up, table, key):
         _expect(function.call_address(look_up, [table, key]), state)
     name = module.define(function, function.load(state, _State.DIFFERS))
@@ -96,7 +102,7 @@ class References:
 
     def __init__(
         self,
-        holders: Iterable[object],
+        holders: Sequence[object],
         keyed: Iterable[dict[Any, Any]],
         sized: Iterable[dict[str, Any]],
         entries: Iterable[tuple[dict[str, Any], str]],
@@ -116,9 +122,12 @@ class References:
                 traverse = _slot_reader()(type(holder), _TRAVERSE_SLOT)
                 sections[0] += traverse, 0 if holder is others else address(holder)
                 expected += *map(address, gc.get_referents(holder)), 0
+        held = set(map(id, holders))
         for table in keyed:
-            sections[1].append(address(table))
-            expected += *map(address, dict.keys(table)), 0
+            # Some releases of Python leave the values of an instance's dict out of its referents.
+            width = 2 if id(table) in held else 1
+            sections[1] += address(table), width - 1
+            expected += *(address(x) for item in dict.items(table) for x in item[:width]), 0
         size, get = _api("PyDict_Size"), _api("PyDict_GetItem")
         for table in sized:
             sections[2] += size, address(table), 0

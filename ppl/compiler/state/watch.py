@@ -65,6 +65,7 @@ class Watch:
         self.leaves = [tensor for tensor in self.tensors if tensor.requires_grad and tensor.is_leaf]
         self._has_layouts = watch_layouts(self.tensors)
         self._addresses = [*map(Tensor.data_ptr, self.tensors)]
+        self._values = list(map(dict.get, self._spaces, self._names))
         entries = zip(self._spaces, self._names, strict=True)
         self._references = References(
             self.holders, self.keyed, self.sized, entries, self._others(roots)
@@ -78,6 +79,17 @@ class Watch:
             and self._has_layouts(*self.tensors)
             and (not self.probes or all(probe() == value for probe, value in self.probes))
         )
+
+    def rebound(self) -> list[tuple[dict[str, Any], str]]:
+        """The entries of instances and modules that have been given another plain tensor."""
+        entries = zip(self._spaces, self._names, self._values, strict=True)
+        return [
+            (space, name)
+            for space, name, old in entries
+            if type(old) is Tensor is type(space.get(name))
+            and space[name] is not old
+            and id(space) not in self.classes
+        ]
 
     def _others(self, roots: Sequence[object]) -> tuple[object, ...]:
         facts = chain(*map(LEAF_FACTS, self.leaves), *map(_CLASS_AND_DICT, self.instances))

@@ -25,6 +25,7 @@ from ppl.util import get_rng_state, set_rng_state
 class Position(NamedTuple):
     steps: int = 0
     has_run: bool = False  # Whether model, guide and loss have done the set-up of a first call.
+    counts: dict[str, Any] | None = None  # Those that decide when steps are compiled.
 
 
 class Loaded(NamedTuple):
@@ -149,7 +150,7 @@ def stage_fit(
         install_optim()
         set_rng_state(rng)
 
-    progress = Position(record["steps"], record["has_run"])
+    progress = Position(record["steps"], record["has_run"], record.get("counts"))
     loaded = Loaded(path, strict, frozenset(state["params"]), local, not progress.has_run)
     was_set_up = progress.has_run or record.get("guide_has_run", False)
     return progress, loaded if was_set_up and not has_run else None, install

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl.common.interrupts import DeferInterrupt
 from ppl.compiler import CompileError
 from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
-from ppl.compiler.state.snapshot import Snapshot
+from ppl.compiler.run.policy import Request
 from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.svi.stepper import Evaluation, Stepper
 
@@ -22,6 +22,7 @@ _LEAVES_GRADIENTS = (
     "a trainable tensor that the step does not update gets a gradient, for which an optimizer "
     "outside SVI may wait"
 )
+SWITCHED_OFF = "compile=False"
 File = str | os.PathLike[str]
 
 
@@ -61,28 +62,30 @@ class Step(CompiledFunction):
     It compiles the loss and its gradient, and the update too if the optimizer is one of ppl's own.
     """
 
-    hoists = reuses_result = True
+    hoists = reuses_result = keeps_tensors = True
     rank = 0
 
-    def __init__(self, stepper: Stepper) -> None:
-        super().__init__()
+    def __init__(self, stepper: Stepper, grace: int = 1) -> None:
+        super().__init__(grace=grace)
         self._stepper = stepper
         # Ctrl-C during native code is raised once the step is committed but not yet counted.
         # Holding it back would slow every step, so the recorded step keeps a count of its own.
         self._updates, self._counted = torch.zeros((), dtype=torch.int64, device="cpu"), 0
         self._obstacle: str | None = None
 
-    def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
-        """Takes one step. The next one may overwrite the returned loss."""
+    def take(self, args: Args, kwargs: Kwargs, request: Request | None) -> Tensor:
+        """Takes one step, eagerly if there is no request. The next may overwrite the loss."""
         stepper = self._stepper
         stepper.begin_step(args, kwargs)
-        if compiled and stepper.outside.want_gradients:
-            self.refuse(_LEAVES_GRADIENTS, strict)
-            compiled = False
-        if not compiled:
+        if request is None:
+            self.refuse(SWITCHED_OFF)
+        elif stepper.outside.leaves and stepper.outside.want_gradients:
+            self.refuse(_LEAVES_GRADIENTS, request.strict)
+            request = None
+        if request is None:
             return stepper.complete(stepper.evaluate(args, kwargs), args, kwargs)
         try:
-            result = self.__call__(args, kwargs, strict)  # By name, Python calls it faster.
+            result = self.__call__(args, kwargs, request)  # By name, Python calls it faster.
             if isinstance(result, Tensor):
                 self._count(1)
                 return result
@@ -101,25 +104,22 @@ class Step(CompiledFunction):
             stepper.count(1)
         return loss
 
-    def take_some(
-        self, limit: int, args: Args, kwargs: Kwargs, compiled: bool, strict: bool
-    ) -> Tensor:
+    def take_some(self, limit: int, args: Args, kwargs: Kwargs, request: Request | None) -> Tensor:
         """Takes at least one step and at most ``limit``, and returns their losses."""
-        losses = self._take_natively(limit, args, kwargs) if compiled else None
+        losses = self._take_natively(limit, args, kwargs, request) if request else None
         if losses is not None and len(losses) == limit:
             return losses
-        last = self.take(args, kwargs, compiled, strict)[None]
+        last = self.take(args, kwargs, request)[None]
         return last if losses is None else torch.cat([losses, last])
 
     def take_each(
         self,
         calls: Iterator[tuple[Args, Kwargs]],
         earlier: tuple[Args, Kwargs] | None,
-        compiled: bool,
-        strict: bool,
+        request: Callable[[], Request | None],
     ) -> Iterator[Tensor]:
         """Takes a step for each of an epoch's ``calls``. ``earlier`` is the last one skipped."""
-        return (self.take(*call, compiled, strict) for call in calls)
+        return (self.take(*call, request()) for call in calls)
 
     def failing_together(self) -> AbstractContextManager[None]:
         """Makes an exception on this rank an exception on all."""
@@ -136,7 +136,9 @@ class Step(CompiledFunction):
     def finish_run(self) -> None:
         """Waits for all ranks, and so for rank 0's checkpoint, and checks that they are equal."""
 
-    def _take_natively(self, limit: int, args: Args, kwargs: Kwargs) -> Tensor | None:
+    def _take_natively(
+        self, limit: int, args: Args, kwargs: Kwargs, request: Request
+    ) -> Tensor | None:
         """Takes up to ``limit`` steps without returning to Python, and returns their losses.
 
         Fewer than ``limit``, or None, means that the next one is for :meth:`take`.
@@ -151,10 +153,12 @@ class Step(CompiledFunction):
             except CompileError:
                 return None
             weights = self._kl_weights(limit)
-            if not call.variants or weights is None:
+            if call is None or weights is None:
                 return None
             with DeferInterrupt():
-                losses = self.run(call, limit, weights)
+                losses = self.run(call, request, limit, weights)
+                if losses is None:
+                    return None
                 self._count(len(losses))
         if len(losses) and stepper.elbo is not None:
             stepper.elbo.set_step(stepper.step_count - 1)
@@ -233,6 +237,8 @@ class Step(CompiledFunction):
     def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> Any:
         return _Done(self._stepper.complete(started, args, kwargs))
 
-    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
-        # ``start`` stops short of the update, but a native step would not fill an outside ``grad``.
-        return not self._stepper.outside.leaves
+    def can_restart(self, has_set_up: bool, has_written: bool) -> bool:
+        # ``start`` stops short of the update. But a native step would not fill an outside ``grad``,
+        # and undoing the step's writes to buffers would undo those of a guide's set-up too.
+        stepper = self._stepper
+        return not (stepper.outside.leaves or (has_written and not stepper.has_run))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl.common.interrupts import DeferInterrupt
 from ppl.common.messages import listing
 from ppl.compiler.run.function import Args, Kwargs
-from ppl.compiler.state.snapshot import Opaque
+from ppl.compiler.state.walk import Opaque
 from ppl.infer.elbo import ELBO
 from ppl.infer.svi import checkpoint, step_diagnosis
 from ppl.infer.svi.outside import OutsideTensors

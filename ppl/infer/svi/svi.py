@@ -11,11 +11,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ppl import settings
 from ppl.common.interrupts import DeferInterrupt
 from ppl.common.messages import check_count
 from ppl.compiler import Report
 from ppl.compiler.run.function import Args, Kwargs
-from ppl.compiler.state.snapshot import Opaque
+from ppl.compiler.run.policy import ASKED, COST, STRICT, Request
+from ppl.compiler.state.origins import Trust
+from ppl.compiler.state.walk import Opaque
 from ppl.infer import ranks
 from ppl.infer.elbo import ELBO
 from ppl.infer.svi import checkpoint, epochs
@@ -26,6 +29,8 @@ from ppl.infer.svi.step import Step
 from ppl.infer.svi.stepper import Stepper, as_tensor
 from ppl.optim import PyroOptim
 from ppl.params import get_param_store
+
+_PLAIN, _RUN = Request(Trust.NONE), Request(Trust.VERIFIED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +83,14 @@ class SVI(Opaque):
     :param distributed: averages each step's gradient over the ranks of ``torch.distributed``, each
         of which estimates the whole loss from its own shard. All ranks must then make the same
         calls of ``step``, ``run``, ``run_epochs`` and ``load``.
+    :param compile: ``"auto"`` follows the setting of that name, which by default turns a step that
+        repeats into native code where that is safe. ``True`` compiles at once, and raises
+        :class:`~ppl.compiler.CompileError` if it cannot. ``False`` keeps the steps eager.
     """
 
+    is_public = True
+    _compile: bool | str = "auto"
+    _verifies = True
     model, guide, optim, loss, loss_and_grads = (_Part() for _ in range(5))
     step_count = _Part()
     """The number of steps taken, including any whose update was skipped."""
@@ -95,7 +106,9 @@ class SVI(Opaque):
         num_steps: int = 0,
         *,
         distributed: bool = False,
+        compile: bool | Literal["auto"] = "auto",
     ) -> None:
+        settings.check_compile(compile)
         _check_arguments(model, guide, optim, loss_and_grads if loss is None else loss)
         if num_samples or num_steps:
             warnings.warn(
@@ -106,17 +119,17 @@ class SVI(Opaque):
             )
         self._stepper = Stepper(model, guide, optim, loss, loss_and_grads)
         self._is_jit = isinstance(loss, ELBO) and loss.jit
-        self._is_distributed = distributed
+        self._is_distributed, self._compile = distributed, compile
         if distributed:
             ranks.join()
 
     def step(self, /, *args: Any, **kwargs: Any) -> float:
         """Takes one gradient step, and returns the loss before it. Arguments go to model and guide.
 
-        If the loss or a gradient is not finite, this warns and leaves the parameters alone. With
-        a ``Jit`` ELBO the step is compiled where it can be; see :attr:`compile_report`.
+        If the loss or a gradient is not finite, this warns and leaves the parameters alone. A step
+        that has come 200 times is compiled where that is safe; see :attr:`compile_report`.
         """
-        return _as_number(self._step.take(args, kwargs, self._is_jit, False))
+        return _as_number(self._step.take(args, kwargs, self._request("auto", _PLAIN)))
 
     def run(
         self,
@@ -141,11 +154,9 @@ class SVI(Opaque):
         with self._step.failing_together():
             options = RunOptions(compile, progress_bar, checkpoint, checkpoint_every)
             check_count("num_steps", num_steps, 0)
-            with self._running(options, num_steps, 0, f"{num_steps} steps") as run:
+            with self._running(options, num_steps, _RUN, f"{num_steps} steps") as run:
                 while (limit := run.next_stride()) > 0:
-                    run.add(
-                        self._step.take_some(limit, args, kwargs, not run.reason, run.is_strict)
-                    )
+                    run.add(self._step.take_some(limit, args, kwargs, run.request()))
         return SVIResult(losses=run.losses, **asdict(self._report(run)))
 
     def run_epochs(
@@ -179,7 +190,8 @@ class SVI(Opaque):
             total = None if length is None else max(num_epochs * length - skip_steps, 0)
             plan = epochs.epochs(batches, num_epochs, skip_steps, length, self._longest)
             task, means = f"{num_epochs} epochs less {skip_steps} steps", []
-            with self._running(options, total, self.step_count, task) as run:
+            request = _RUN._replace(foreseen=COST, is_certain=False)
+            with self._running(options, total, request, task) as run:
                 for epoch in plan:
                     run.label, start = f"epoch {epoch.number}/{num_epochs}", run.done
                     self._epoch(epoch, args, kwargs, run)
@@ -195,7 +207,7 @@ class SVI(Opaque):
 
     @property
     def compile_report(self) -> Report:
-        """Whether the latest step that tried to compile did, and what compiling has cost."""
+        """Whether the latest step was compiled and if not why, and what compiling has cost."""
         return self._step.report
 
     def evaluate_loss(self, /, *args: Any, **kwargs: Any) -> float:
@@ -213,7 +225,9 @@ class SVI(Opaque):
         """
         if self._step.rank:
             return
-        progress = checkpoint.Position(self.step_count, self._stepper.has_run)
+        progress = checkpoint.Position(
+            self.step_count, self._stepper.has_run, self._step.get_counts()
+        )
         checkpoint.save_fit(path, self._stepper.fit(), progress, self._stepper.loaded)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
@@ -237,6 +251,8 @@ class SVI(Opaque):
             install()
             self.step_count = progress.steps
             self._stepper.has_run, self._stepper.loaded = has_run, loaded
+            if progress.counts is not None:
+                self._step.set_counts(progress.counts)
         if self._stepper.elbo is not None:
             self._stepper.elbo.set_step(max(self.step_count - 1, 0))
 
@@ -268,28 +284,49 @@ class SVI(Opaque):
     def _longest(self, count: int) -> int:
         return max(self._step.share("skipping batches", count))
 
+    def _request(self, choice: bool | str, automatic: Request) -> Request | None:
+        """The call's own ``choice`` comes first, then this object's, and then the setting."""
+        choice = self._compile if choice == "auto" else choice
+        choice = settings.compile_choice() if choice == "auto" else choice
+        if choice == "auto":
+            return ASKED if self._is_jit else automatic
+        return STRICT if choice else None
+
     @contextmanager
     def _running(
-        self, options: RunOptions, total: int | None, earlier: int, task: str
+        self, options: RunOptions, total: int | None, automatic: Request, task: str
     ) -> Iterator[Training]:
-        """A run of ``total`` steps. Those and ``earlier`` ones count towards compiling."""
-        is_cheap = self._is_jit or self.compile_report.compilations > 0
-        own = options.reason_to_stay_eager(total, earlier, is_cheap)
-        reasons = self._step.share(f"starting a run of {task}", own)
+        """A run of ``total`` steps."""
+        own = self._request(options.compile, automatic)
+        requests = self._step.share(f"starting a run of {task}", own)
+        request = own or next(filter(None, requests), None)  # All ranks must update alike.
+        if self._verifies:
+            self._step.verify_next()
         save = None if self._step.rank else self.save
-        with Training(options, total, own if all(reasons) else None, save) as run:
+        with Training(options, total, request, save) as run:
             yield run
             run.save()
         self._step.finish_run()
 
     def _report(self, run: Training) -> Report:
-        return Report(reason=run.reason) if run.reason else self.compile_report
+        return self.compile_report if run.done else Report(reason="there were no steps to take")
 
     def _epoch(self, epoch: epochs.Epoch, args: Args, kwargs: Kwargs, run: Training) -> None:
         spread = partial(epochs.arguments, args=args, kwargs=kwargs)
         calls, earlier = map(spread, epoch.batches), next(map(spread, epoch.last_skipped), None)
-        for loss in self._step.take_each(calls, earlier, not run.reason, run.is_strict):
+        for loss in self._step.take_each(calls, earlier, run.request):
             run.add(loss[None])
+
+
+@contextmanager
+def verifying_once(svi: SVI) -> Iterator[None]:
+    """For a block of many runs between which none of the user's Python state changes."""
+    svi._step.verify_next()
+    try:
+        svi._verifies = False
+        yield
+    finally:
+        del svi._verifies
 
 
 def _check_arguments(model: object, guide: object, optim: object, loss: object) -> None:

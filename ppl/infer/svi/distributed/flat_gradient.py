@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppl.compiler.state.snapshot import Opaque
+from ppl.compiler.state.walk import Opaque
 from ppl.infer.svi.stepper import Evaluation
 from ppl.infer.tracing.sites import is_subsampled
 from ppl.optim.rules import real_dense

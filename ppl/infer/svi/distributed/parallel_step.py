@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ppl.common.interrupts import DeferInterrupt
 from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
-from ppl.compiler.state.snapshot import Snapshot
+from ppl.compiler.run.policy import ASKED, COST, Request
+from ppl.compiler.state.origins import Trust
 from ppl.infer.svi.distributed import parameter_sync
 from ppl.infer.svi.distributed.coordinator import Team
 from ppl.infer.svi.distributed.flat_gradient import SumOverflow, Totals
-from ppl.infer.svi.step import File, NotFinite, Step, T, require_finite
+from ppl.infer.svi.step import SWITCHED_OFF, File, NotFinite, Step, T, require_finite
 from ppl.infer.svi.stepper import Evaluation, Gradients, Stepper
 
 _STEPS_BETWEEN_CHECKSUMS = 100
@@ -42,33 +43,30 @@ class ParallelStep(Step):
     hoists = False  # A program returns to Python after each step.
 
     def __init__(self, stepper: Stepper) -> None:
-        super().__init__(stepper)
+        super().__init__(stepper, grace=7)
         self.team = Team()
         self.rank = self.team.rank
         self._update = _Update(self._stepper, self.team)
         self._steps = 0
 
-    def take(self, args: Args, kwargs: Kwargs, compiled: bool, strict: bool) -> Tensor:
+    def take(self, args: Args, kwargs: Kwargs, request: Request | None) -> Tensor:
         with self.failing_together():
-            return self.take_some(1, args, kwargs, compiled, strict)[0]
+            return self.take_some(1, args, kwargs, request)[0]
 
-    def take_some(
-        self, limit: int, args: Args, kwargs: Kwargs, compiled: bool, strict: bool
-    ) -> Tensor:
-        steps = [self._take(args, kwargs, compiled, strict, False) for _ in range(limit)]
+    def take_some(self, limit: int, args: Args, kwargs: Kwargs, request: Request | None) -> Tensor:
+        steps = [self._take(args, kwargs, request, False) for _ in range(limit)]
         return self._as_losses(steps)
 
     def take_each(
         self,
         calls: Iterator[tuple[Args, Kwargs]],
         earlier: tuple[Args, Kwargs] | None,
-        compiled: bool,
-        strict: bool,
+        request: Callable[[], Request | None],
     ) -> Iterator[Tensor]:
         # A rank that runs out of batches goes on to apply the others' gradients.
         idle: tuple[Args | None, Kwargs] = earlier or (None, {})
         for call in chain(calls, repeat(idle)):
-            if not (loss := self._take(call[0], call[1], compiled, strict, call is idle)):
+            if not (loss := self._take(call[0], call[1], request(), call is idle)):
                 return
             yield self._as_losses([loss])[0]
 
@@ -111,7 +109,7 @@ class ParallelStep(Step):
         return self._use(started)
 
     def _take(
-        self, args: Args | None, kwargs: Kwargs, compiled: bool, strict: bool, is_idle: bool
+        self, args: Args | None, kwargs: Kwargs, request: Request | None, is_idle: bool
     ) -> list[float]:
         """Takes one step, and returns the parts of its average loss.
 
@@ -119,6 +117,7 @@ class ParallelStep(Step):
         parameters, or else None for ``args``. If all are idle, there is no step and no loss.
         """
         stepper, team = self._stepper, self.team
+        request = self._agreed(request)
         if args is not None:
             stepper.begin_step(args, kwargs)
         key = _draw_key()
@@ -126,7 +125,7 @@ class ParallelStep(Step):
         for _ in range(_MAX_AGREEMENTS):
             if is_idle and team.flat is not None:
                 args = None
-            detail, found = self._contribute(args, kwargs, key, compiled, strict)
+            detail, found = self._contribute(args, kwargs, key, request)
             checksum = team.flat.checksum() if is_checked and team.flat else 0
             with DeferInterrupt():
                 totals, details = team.step(detail, checksum)
@@ -134,7 +133,7 @@ class ParallelStep(Step):
                     if totals is None or not totals.loss:
                         return []
                     faults = [f"On rank {r}: {x}" for r, x in enumerate(details) if x is not None]
-                    fault = faults[0] if faults else self._apply(totals, compiled, args, kwargs)
+                    fault = faults[0] if faults else self._apply(totals, request, args, kwargs)
                     stepper.count(1)
                     self._steps += 1
                     if totals.drifted:
@@ -151,13 +150,26 @@ class ParallelStep(Step):
             stepper.warn_of_skip(fault)
         return totals.loss
 
+    def _agreed(self, request: Request | None) -> Request | None:
+        """Ranks see other shapes, and a checkpoint is rank 0's, so the count of steps decides."""
+        if request is None:
+            self.refuse(SWITCHED_OFF)
+        elif request.trust is Trust.ASKED or self._stepper.step_count + request.foreseen >= COST:
+            return request._replace(foreseen=COST, is_certain=False)
+        else:
+            self.refuse(f"compiling does not pay for fewer than {COST} steps")
+        return None
+
+    def set_counts(self, counts: dict[str, Any]) -> None:
+        """Rank 0's counts say nothing of the others' calls."""
+
     def _as_losses(self, steps: list[list[float]]) -> Tensor:
         flat = self.team.agreed
         losses = torch.tensor(steps, dtype=flat.posted.dtype, device="cpu")
         return losses.view(-1, *flat.loss_shape)
 
     def _contribute(
-        self, args: Args | None, kwargs: Kwargs, key: int, compiled: bool, strict: bool
+        self, args: Args | None, kwargs: Kwargs, key: int, request: Request | None
     ) -> tuple[str | None, Evaluation | None]:
         """Posts this rank's share. Gives what the others must hear, and any new parameters.
 
@@ -177,8 +189,8 @@ class ParallelStep(Step):
             if flat is None:
                 with stepper.fit().preserved():
                     self.eager(args, kwargs)
-            elif compiled:
-                self(args, kwargs, strict)
+            elif request:
+                self(args, kwargs, request)
             else:
                 self.eager(args, kwargs)
             return None, None
@@ -187,29 +199,33 @@ class ParallelStep(Step):
         except NotFinite as stop:
             assert flat is not None
             flat.post(stop.evaluation)
-            if compiled and self.report.compilations == 0:
+            if request and self.report.compilations == 0:
                 self.refuse(str(stop))
             return stepper.explain_skip(stop.evaluation, args, kwargs), None
         finally:
             generator.set_state(state)
 
-    def _apply(self, totals: Totals, compiled: bool, args: Args | None, kwargs: Kwargs) -> str:
+    def _apply(
+        self, totals: Totals, request: Request | None, args: Args | None, kwargs: Kwargs
+    ) -> str:
         """Updates the parameters, or says why not."""
         try:
             # Native and eager updates round differently, so this must not depend on the rank.
-            if compiled and self._stepper.optim.recordable and self.team.agreed.is_on_cpu:
-                self._update((totals.used,), {}, False)
+            if request and self._stepper.optim.recordable and self.team.agreed.is_on_cpu:
+                self._update((totals.used,), {}, ASKED)
             else:
                 self.team.agreed.require_finite()
-                again = partial(self._again, args, kwargs, compiled)
+                again = partial(self._again, args, kwargs, request)
                 self._stepper.update(*self.team.agreed.averages(totals.used), again)
         except SumOverflow:
             return "The sum over ranks overflows."
         return ""
 
-    def _again(self, args: Args | None, kwargs: Kwargs, compiled: bool) -> Gradients:
+    def _again(self, args: Args | None, kwargs: Kwargs, request: Request | None) -> Gradients:
         """Another average within one step, for an optimizer like LBFGS."""
-        detail, _ = self._contribute(args, kwargs, _draw_key(), compiled, False)
+        detail, _ = self._contribute(
+            args, kwargs, _draw_key(), request and request._replace(strict=False)
+        )
         totals, details = self.team.step(detail, 0)
         if _NEW_PARAMETERS in details:
             raise ValueError("A new parameter appeared in mid-step. Declare it at every call.")
@@ -240,7 +256,7 @@ class _Update(CompiledFunction):
     def finish(self, started: None, args: Args, kwargs: Kwargs) -> Tensor:
         return self.function(*args)
 
-    def can_restart(self, before: Snapshot, after: Snapshot) -> bool:
+    def can_restart(self, has_set_up: bool, has_written: bool) -> bool:
         return True
 
 
