@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ppl.compiler import Report
+from ppl.compiler.run.policy import ASKED, STRICT
+from ppl.infer.compiled_loss import CompiledLoss
 from ppl.infer.estimators.terms import Weight
 from ppl.infer.tracing.capture import Capture
 from ppl.infer.tracing.runner import Model, Runner, infer_plate_nesting
 from ppl.poutine.messenger import unwrap
-from ppl.settings import validation_enabled
+from ppl.settings import compile_choice, validation_enabled
 
 __all__ = ["ELBO", "ELBOModule"]
 
@@ -37,7 +41,7 @@ class ELBO:
         It stays unbiased, and its variance vanishes as the guide nears the posterior.
     """
 
-    #: Whether ``SVI`` compiles each step.
+    #: Whether steps are compiled from the first, even if that leaves out their side effects.
     jit: ClassVar[bool] = False
     _enumerates: ClassVar[bool] = False
 
@@ -199,6 +203,28 @@ class ELBOModule(torch.nn.Module):
         self.declared = torch.nn.Module()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        choice = compile_choice()
+        if self.elbo.jit and choice is not False:
+            loss = self._compiled.evaluate(args, kwargs, STRICT if choice is True else ASKED)
+        else:
+            loss = self._loss(*args, **kwargs)
+        if self.training and torch.is_grad_enabled():
+            self.elbo._finish_step()
+        return loss
+
+    @property
+    def compile_report(self) -> Report:
+        """Whether the latest call was compiled, as it can be with a ``Jit`` ELBO."""
+        return self._compiled.report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_compiled"}
+
+    @cached_property
+    def _compiled(self) -> CompiledLoss:
+        return CompiledLoss(self._loss)
+
+    def _loss(self, /, *args: Any, **kwargs: Any) -> Tensor:
         with Capture() as used:
             loss = self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
         owned = set(self.parameters())
@@ -206,6 +232,4 @@ class ELBOModule(torch.nn.Module):
         for leaf, name in used.names.items():
             if leaf not in owned:
                 declared[name.replace(".", "/")] = leaf
-        if self.training and torch.is_grad_enabled():
-            self.elbo._finish_step()
         return loss

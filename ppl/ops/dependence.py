@@ -55,3 +55,18 @@ class DependenceTracker(ProvenanceTracker):
         if _RANDOM(getattr(func, "__name__", "")):
             self.mark(result, self._bits[HIDDEN])
         return result
+
+
+def graph_leaves(*roots: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from ``roots`` would give gradients to."""
+    pending = [root.grad_fn for root in roots]
+    seen, leaves = set(), []
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            leaves.append(leaf)
+        pending.extend(child for child, _ in node.next_functions)
+    return leaves

@@ -1,5 +1,6 @@
 """A tensor that stands in for a float argument, so that its value is not compiled in."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.ir.tape import collect
+from ppl.compiler.state.origins import Origin, origin_of_space
 from ppl.compiler.torch_internals import tree_map_only, without_subclasses
 
 
@@ -62,8 +64,11 @@ def _add_operator(name: str, divisor: int | None = None) -> None:
         if divisor is not None and doubles[divisor] == 0:
             raise ZeroDivisionError("float division by zero")
         result = on_tensors(*doubles)
-        if isinstance(result, Tensor) and result.dtype == torch.bool:
-            return bool(result)  # Tensors of truth values do not add up as Python's do.
+        # Tensors of truth values do not add up as Python's do. But ppl's own code and torch's have
+        # asked for the type, and expect one.
+        is_truth = isinstance(result, Tensor) and result.dtype == torch.bool
+        if is_truth and origin_of_space(sys._getframe(1).f_globals) is not Origin.CORE:
+            return bool(result)
         is_float = isinstance(result, Tensor) and result.is_floating_point()
         return VaryingFloat.of(result, operands[0].working) if is_float else result
 

@@ -33,9 +33,7 @@ _MAX_REVISIONS = 4  # Of the snapshot, for one program.
 # Runs stop verifying a program about which there is no doubt once they have recorded so much.
 _OPERATORS_TO_VERIFY = 5000
 _DEBUGGED = "a debugger or another tracer is following its lines"
-_TOO_FEW = (
-    f"compiling pays only for a call that comes {COST} times with the same shapes and scalars"
-)
+_TOO_FEW = f"compiling does not pay until a call has come {COST} times with the same shapes"
 _UNSETTLED = (
     "it would have to be compiled again too often, since {} keeps changing; pass what changes as "
     "a tensor"
@@ -151,6 +149,9 @@ class CompiledFunction(Opaque, ABC):
         """
         return not has_set_up
 
+    def check(self, tensors: list[Tensor]) -> None:
+        """Raises ``CompileError`` if no trial may be made with these tensors in reach."""
+
     def feeds(self) -> Sequence[Tensor]:
         """The tensors that ``run`` can set anew for each step."""
         return ()
@@ -180,7 +181,8 @@ class CompiledFunction(Opaque, ABC):
     def set_counts(self, counts: dict[str, Any]) -> None:
         """Goes on as the function did that gave ``counts``, building its programs again."""
         self._policy, self._hits = Policy(**counts["policy"]), 0
-        self._owed, self._floats = Counter(self._policy.built), VaryingFloats()
+        self._owed = Counter({key: min(n, _MAX_BRANCHES) for key, n in self._policy.built.items()})
+        self._floats = VaryingFloats()
         latest, changed, fixed = counts["floats"]
         self._floats.latest = [*map(float.fromhex, latest)]
         self._floats.changed, self._floats.fixed = set(changed), set(fixed)
@@ -419,7 +421,7 @@ class CompiledFunction(Opaque, ABC):
         first, observation = Recorder(before), Observation()
         started = first.run(lambda: self.start(args, kwargs), observation)
         signature = self._arguments(call).signature(self._floats.fixed)
-        is_owed = self._owed[signature] > 0
+        is_owed, varying = self._owed[signature] > 0, len(self._floats.dtypes)
         try:
             has_set_up = before.change() is not None
             self._seen.absorb(observation)
@@ -444,9 +446,8 @@ class CompiledFunction(Opaque, ABC):
             self._owed[signature] -= 1
             self._hits += 1
         else:
-            policy.note_attempt(signature)
-            signature = self._arguments(call).signature(self._floats.fixed)
-            policy.built[signature] = min(policy.built.get(signature, 0) + 1, _MAX_BRANCHES)
+            if len(self._floats.dtypes) == varying or signature not in policy.built:
+                policy.note_program(self._arguments(call).signature(self._floats.fixed))
             if not self.can_restart(has_set_up, first.shares_writes(recorder)):
                 return self.finish(started, args, kwargs)
         del started
@@ -480,6 +481,7 @@ class CompiledFunction(Opaque, ABC):
                 raise _Declined(doubt, is_lasting)
             return doubt
 
+        self.check(call.snapshot.tensors)
         # Before any trial, which would print once too often. A set-up may print just this once.
         doubt = None
         if request.trust < Trust.ASKED or not has_set_up:

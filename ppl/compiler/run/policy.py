@@ -53,8 +53,12 @@ class Policy:
     def note_attempt(self, signature: str) -> None:
         """Past the grace, each attempt that is not repaid doubles the wait for the next."""
         self.debt += COST + max(self.debt - self.grace * COST, 0)
-        self.lead -= 1
         self.repeats.pop(signature, None)
+
+    def note_program(self, signature: str) -> None:
+        self.note_attempt(signature)
+        self.lead -= 1
+        self.built[signature] = self.built.get(signature, 0) + 1
 
     def note_change(self, signature: str) -> None:
         """Python state has changed, and must now stay as it is for a while."""

@@ -8,7 +8,7 @@ import sysconfig
 import time
 import types
 from enum import Enum, IntEnum, auto
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,12 +77,8 @@ _EXCEPTIONS = {
 }
 _OWN_FOLDER = Path(__file__).parents[2]
 _PACKAGE_FOLDERS = [
-    Path(folder)
-    for folder in (
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        *(Path(library.__file__ or "").parents[1] for library in (torch, np)),
-    )
+    *map(Path, [*site.getsitepackages(), site.getusersitepackages()]),
+    *(Path(library.__file__ or "").parents[1] for library in (torch, np)),
 ]
 _STANDARD_FOLDERS = [
     Path(sysconfig.get_path("stdlib")) / "lib-dynload",
@@ -128,6 +124,7 @@ def origin_of_space(space: dict[str, Any]) -> Origin:
     return _by_name(str(name), Origin.UNVETTED) if is_native else Origin.USER
 
 
+@lru_cache(maxsize=1024)
 def origin_of_class(kind: type) -> Origin:
     """The origin of a class's own members."""
     if is_native(kind):
@@ -142,6 +139,7 @@ def origin_of_class(kind: type) -> Origin:
     return origin if is_its_own or origin is Origin.CORE else Origin.USER
 
 
+@lru_cache(maxsize=1024)
 def is_native(kind: type) -> bool:
     """Whether a class is written in C, so that its instances may hold what Python cannot see."""
     return not kind.__flags__ & _HEAP_TYPE or any(

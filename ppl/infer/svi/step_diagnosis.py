@@ -10,6 +10,7 @@ from torch import Tensor
 from ppl import settings
 from ppl.common.messages import listing
 from ppl.distributions.masking import masked_log_prob
+from ppl.ops.dependence import graph_leaves
 from ppl.poutine.runtime import Message
 
 
@@ -72,15 +73,5 @@ def _densities(sites: Sequence[Message]) -> list[tuple[str, Tensor]]:
 def outside_leaves(loss: Tensor, sites: Sequence[Message], own: Iterable[Tensor]) -> list[Tensor]:
     """The leaves that get gradients from a step, other than ``own``."""
     roots = [loss] if loss.requires_grad else [total for _, total in _densities(sites)]
-    pending = [root.grad_fn for root in roots]
-    seen, leaves = set(), []
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            leaves.append(leaf)
-        pending.extend(child for child, _ in node.next_functions)
     known = set(own)
-    return [leaf for leaf in leaves if leaf not in known]
+    return [leaf for leaf in graph_leaves(*roots) if leaf not in known]

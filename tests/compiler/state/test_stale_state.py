@@ -563,9 +563,10 @@ def test_one_float_may_stay_a_float_while_another_varies():
 def test_shapes_that_seldom_come_are_not_compiled():
     fast = jit(torch.sum)
     assert [fast(torch.ones(size)) for size in range(2, 40)] == list(range(2, 40))
-    assert fast.report.compilations == 4
-    for _ in range(10):
-        fast(torch.ones(39))
+    assert fast.report.compilations == 7
+    for _ in range(2000):
+        fast(torch.ones(2))
+    fast(torch.ones(39))
     assert fast.report.compiled
 
 

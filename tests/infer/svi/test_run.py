@@ -20,6 +20,7 @@ import ppl
 import ppl.distributions as dist
 from ppl import infer, optim, poutine
 from ppl.compiler import CompileError
+from ppl.compiler.run.policy import STRICT
 from ppl.infer import SVI, JitTrace_ELBO, Trace_ELBO
 from ppl.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 
@@ -161,7 +162,7 @@ def test_random_step_equals_the_eager_step_at_the_same_draws(model, make_guide, 
     ppl.get_param_store().set_state(before)
     step = svi._step
     call = step.prepare((), {})
-    torch.testing.assert_close(step._replay(call, call.variants[0], strict=True), loss)
+    torch.testing.assert_close(step._replay(call, call.variants[0], STRICT), loss)
     torch.testing.assert_close(parameters(), after, rtol=1e-3, atol=1e-4)
 
 
