@@ -30,6 +30,7 @@ bench: .venv/with-bench
 	$(BIN)/python benchmarks/fit.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/trying.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -306,7 +306,10 @@ class CompiledFunction(Opaque, ABC):
 
     def _may_run(self, call: Call, variant: Variant, request: Request) -> bool:
         """Whether the request trusts a program, and it passes any audit that is due."""
-        doubt, audits = self._distrust or variant.doubt, variant.audits
+        doubt, audits = (
+            (self._distrust and self._distrust_of(request)) or variant.doubt,
+            variant.audits,
+        )
         if doubt is not None and request.trust < doubt.needs:
             return False
         if audits.due > 0:
@@ -333,12 +336,16 @@ class CompiledFunction(Opaque, ABC):
             )
         return False
 
+    def _distrust_of(self, request: Request) -> Doubt | None:
+        """Nothing can change during a run on the same arguments, and it verifies at its start."""
+        return None if request.foreseen and request.is_certain else self._distrust
+
     def _should_compile(self, call: Call, request: Request) -> bool:
         """Decides on a call that no program has served, and counts it if it stays eager."""
         arguments = self._arguments(call)
         signature, floats = arguments.signature(self._floats.fixed), self._floats
         floats.note(arguments.floats)
-        doubts = [self._distrust, self._refusals.get(_key(arguments, call.snapshot))]
+        doubts = [self._distrust_of(request), self._refusals.get(_key(arguments, call.snapshot))]
         for doubt in filter(None, [*doubts, *(variant.doubt for variant in call.variants)]):
             if request.trust < doubt.needs:
                 self.policy.note_eager(signature)

@@ -316,7 +316,7 @@ class Walk:
 
     def _visit(self, name: str, item: Any) -> object:
         """Gives the facts about ``item`` itself, and queues what it refers to."""
-        kind = type(item)
+        kind: type = type(item)
         if kind in SCALARS:
             return repr(item)
         if isinstance(item, _PRINTABLE):
@@ -419,7 +419,7 @@ class Walk:
         return repr(self.watch.add_probe(partial(fingerprint, buffer)))
 
     def _visit_container(self, name: str, container: Any) -> object:
-        kind = type(container)
+        kind: type = type(container)
         if isinstance(container, MUTABLE):
             self.watch.holders.append(container)
             # Referents leave out string keys. Those of a library's attributes do not change.
@@ -520,7 +520,7 @@ class Walk:
         )
 
     def _visit_object(self, name: str, item: Any) -> object:
-        kind = type(item)
+        kind: type = type(item)
         attributes = getattr(item, "__dict__", None)
         self._follow(_TYPE, [kind])
         libraries = {base.__name__ for base in kind.__mro__ if self._is_library_class(base)}

@@ -300,6 +300,7 @@ class SVI(Opaque):
         own = self._request(options.compile, automatic)
         requests = self._step.share(f"starting a run of {task}", own)
         request = own or next(filter(None, requests), None)  # All ranks must update alike.
+        request = request and automatic._replace(trust=request.trust, strict=request.strict)
         if self._verifies:
             self._step.verify_next()
         save = None if self._step.rank else self.save
