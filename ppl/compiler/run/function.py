@@ -201,7 +201,9 @@ class CompiledFunction(Opaque, ABC):
 
     def __call__(self, args: Args, kwargs: Kwargs, request: Request) -> Any:
         """Calls the function, natively if the request and the policy allow."""
-        if is_transformed():
+        if (
+            not self._hits and request.is_casual and self._policy.passes_over()
+        ) or is_transformed():
             return self.eager(args, kwargs)
         if request.trust < Trust.ASKED and is_debugged():
             self.refuse(_DEBUGGED)
@@ -301,7 +303,7 @@ class CompiledFunction(Opaque, ABC):
         if is_watched:
             policy.note_change(signature)
         self._floats.note(arguments.floats)
-        self._stay_eager(signature)
+        self._stay_eager(signature, request)
         return None
 
     def _may_run(self, call: Call, variant: Variant, request: Request) -> bool:
@@ -348,17 +350,17 @@ class CompiledFunction(Opaque, ABC):
         doubts = [self._distrust_of(request), self._refusals.get(_key(arguments, call.snapshot))]
         for doubt in filter(None, [*doubts, *(variant.doubt for variant in call.variants)]):
             if request.trust < doubt.needs:
-                self.policy.note_eager(signature)
+                self.policy.note_eager(signature, request.is_casual)
                 self._decline(doubt, request)
                 return False
         frees_a_float = floats.untried and signature in self.policy.built
         if self._owed[signature] or frees_a_float or self.policy.is_ripe(signature, request):
             return True
-        self._stay_eager(signature)
+        self._stay_eager(signature, request)
         return False
 
-    def _stay_eager(self, signature: str) -> None:
-        self.policy.note_eager(signature)
+    def _stay_eager(self, signature: str, request: Request) -> None:
+        self.policy.note_eager(signature, request.is_casual)
         changing = _OTHER_CHANGES if self._report.compilations else None
         if self._floats.objection is not None:
             changing = f"a float argument, which cannot be a tensor ({self._floats.objection}),"

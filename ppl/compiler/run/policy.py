@@ -9,8 +9,10 @@ from ppl.compiler.state.origins import Trust
 COST = 200
 _CAUTION = 4  # The further repeats needed for each unit of cost that has not been repaid.
 _LOOK = 5  # What a snapshot costs.
-_TOLERATED = 0.03  # The share of the time of eager calls that may go into trying.
+_TOLERATED = 0.02  # The share of the time of eager calls that may go into trying.
 _MAX_SIGNATURES = 1024
+# Once so many calls in a row have been eager, only one in a stride is examined and stands for all.
+_PATIENCE, _STRIDE = 32, 7
 
 
 class Request(NamedTuple):
@@ -20,6 +22,11 @@ class Request(NamedTuple):
     strict: bool = False  # Whether to raise rather than run eagerly.
     foreseen: int = 0  # How many such calls, this one included, are about to come.
     is_certain: bool = True  # If not, some of those may have other shapes.
+
+    @property
+    def is_casual(self) -> bool:
+        """Whether the policy may pass over the call."""
+        return not (self.strict or self.foreseen)
 
 
 ASKED, STRICT = Request(Trust.ASKED), Request(Trust.ASKED, strict=True)
@@ -34,6 +41,7 @@ class Policy:
 
     grace: int = 1  # How many programs may stand unrepaid when a caller asks for another.
     lead: int = 0  # The calls that found a program, less those that found none.
+    streak: int = 0  # The eager calls since the last native one.
     debt: float = 0.0  # The cost of attempts that native calls have not yet saved.
     churn: float = 0.0  # The same for snapshots.
     repeats: dict[str, int] = field(default_factory=dict)  # Calls without a program.
@@ -41,14 +49,21 @@ class Policy:
 
     def note_native(self, calls: int) -> None:
         self.debt, self.churn = max(self.debt - calls, 0), max(self.churn - calls, 0)
-        self.lead = min(self.lead + calls, COST)
+        self.lead, self.streak = min(self.lead + calls, COST), 0
 
-    def note_eager(self, signature: str) -> None:
-        self.debt, self.churn = max(self.debt - _TOLERATED, 0), max(self.churn - _TOLERATED, 0)
-        self.lead = max(self.lead - 1, -COST)
+    def passes_over(self) -> bool:
+        """Whether to make the next call eagerly without a look at it."""
+        is_skipped = self.streak >= _PATIENCE and self.streak % _STRIDE > 0
+        self.streak += is_skipped
+        return is_skipped
+
+    def note_eager(self, signature: str, is_sampled: bool) -> None:
+        calls = _STRIDE if is_sampled and self.streak >= _PATIENCE else 1
+        self.debt, self.churn = (max(x - _TOLERATED * calls, 0) for x in (self.debt, self.churn))
+        self.lead, self.streak = max(self.lead - calls, -COST), self.streak + 1
         if len(self.repeats) >= _MAX_SIGNATURES and signature not in self.repeats:
             self.repeats = {key: count // 2 for key, count in self.repeats.items() if count > 1}
-        self.repeats[signature] = self.repeats.get(signature, 0) + 1
+        self.repeats[signature] = self.repeats.get(signature, 0) + calls
 
     def note_attempt(self, signature: str) -> None:
         """Past the grace, each attempt that is not repaid doubles the wait for the next."""
@@ -57,7 +72,7 @@ class Policy:
 
     def note_program(self, signature: str) -> None:
         self.note_attempt(signature)
-        self.lead -= 1
+        self.lead, self.streak = self.lead - 1, 0
         self.built[signature] = self.built.get(signature, 0) + 1
 
     def note_change(self, signature: str) -> None:
@@ -79,6 +94,6 @@ class Policy:
 
     def afford_snapshot(self) -> bool:
         """Pays for one, unless too many have been taken of late."""
-        can_pay = self.churn <= _LOOK * (self.grace + 3)
+        can_pay = self.churn <= _LOOK * (self.grace + 2)
         self.churn += _LOOK * can_pay
         return can_pay

@@ -501,7 +501,7 @@ class Walk:
                 and (callable(member) or not name.startswith(("__", "_abc_")))
                 and getattr(member, "__code__", None) not in self._running
                 and (
-                    not isinstance(member, types.FunctionType)
+                    not (self._exact or isinstance(member, types.FunctionType))
                     or name.startswith(("__", "_pyro_"))
                     or name in _PROTOCOLS
                     or any(hasattr(base, name) for base in inherited)

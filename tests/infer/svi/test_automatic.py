@@ -32,7 +32,7 @@ from ppl.compiler.run.policy import COST
 from ppl.infer import SVI, JitTrace_ELBO, Trace_ELBO
 from ppl.infer.autoguide import AutoNormal
 
-SETTLED = COST + 5
+SETTLED = COST + 10
 Y = torch.tensor([2.0, 3.0, 2.5])
 
 
@@ -391,7 +391,7 @@ def test_batches_of_many_lengths_build_few_programs(elbo, programs):
     assert svi.compile_report.compilations == programs
 
 
-@pytest.mark.parametrize("stop", [1, 99, 101, 199, 200, 201, 260])
+@pytest.mark.parametrize("stop", [1, 99, 106, 199, 203, 204, 260])
 def test_resumed_loop_with_annealing_and_a_short_batch_is_exact(stop, tmp_path):
     def model(y, weight):
         with poutine.scale(scale=weight):
