@@ -50,6 +50,7 @@ nav:
       - lessons/08_handlers.md
   - Manual:
       - fit.md
+      - results.md
       - models.md
       - distributions.md
       - modules.md

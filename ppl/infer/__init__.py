@@ -8,6 +8,7 @@ from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
 from ppl.infer.importance import Importance
 from ppl.infer.mcmc import HMC, MCMC, NUTS, RandomWalkKernel
+from ppl.infer.posterior.result import Posterior
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
 from ppl.infer.smcfilter import SMCFilter
@@ -32,6 +33,7 @@ __all__ = [
     "JitTraceGraph_ELBO",
     "JitTraceMeanField_ELBO",
     "JitTrace_ELBO",
+    "Posterior",
     "Predictive",
     "RandomWalkKernel",
     "RenyiELBO",

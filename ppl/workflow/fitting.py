@@ -9,6 +9,8 @@ from ppl.ambient import HANDLER_STACK
 from ppl.common.messages import check_count
 from ppl.infer.elbo import ELBO
 from ppl.infer.posterior import storage
+from ppl.infer.posterior.engines import from_file
+from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
 from ppl.poutine.seed_messenger import SeedMessenger
@@ -89,13 +91,15 @@ def load(
     guide: Callable[..., Any] | None = None,
     optim: PyroOptim | None = None,
     loss: ELBO | Callable[..., Any] | None = None,
-) -> Fit:
-    """Reads what ``fit.save`` wrote. The result summarises and predicts without the training data.
+) -> Fit | Posterior:
+    """Reads what the ``save`` of any result wrote. It summarises and predicts without the data.
 
     Only ``resume`` needs the ``guide``, ``optim`` and ``loss`` that were given to ``ppl.fit``.
     """
     _check_model(model)
     data, workspace = storage.read(path)
+    if "schedule" not in data:  # It is from SVI or MCMC, and cannot be resumed.
+        return from_file(model, data, workspace)
     record = Record.from_file(data)
     choices = Choices(guide, optim, loss)
     if guide is not None and "guide" not in record.given:

@@ -22,8 +22,10 @@ from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.mcmc.native.state import Stat
 from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, RunPlan
 from ppl.infer.posterior import arviz_export
+from ppl.infer.posterior.engines import from_chains
 from ppl.infer.posterior.matching import FittedLabels
-from ppl.infer.posterior.structure import LabelledDraws
+from ppl.infer.posterior.result import Posterior
+from ppl.infer.posterior.structure import LabelledDraws, Model
 from ppl.util import user_stacklevel
 
 __all__ = ["MCMC"]
@@ -172,13 +174,28 @@ class MCMC:
         if all("divergences" in chain for chain in chains):
             print(f"Number of divergences: {sum(len(chain['divergences']) for chain in chains)}")
 
+    def posterior(self) -> Posterior:
+        """The draws with their labels, to summarise, predict from, plot and save."""
+        samples = self.get_samples(group_by_chain=True)
+        if (model := self._model_of(samples)) is None:
+            raise ValueError(
+                "mcmc.posterior() needs a kernel with a model, and the draws of all its latents. "
+                "Leave out potential_fn and save_params, or use get_samples() and summary()."
+            )
+        stats = self.get_sample_stats(group_by_chain=True)
+        return from_chains(model, samples, stats, self._args, self._kwargs)
+
     def to_arviz(self) -> Any:
         """The draws and their statistics for ArviZ, with predictions and log likelihoods."""
-        model, samples = getattr(self.kernel, "model", None), self.get_samples(group_by_chain=True)
-        if self.save_params is not None and samples.keys() != set(self.transforms or samples):
-            model = None  # The missing sites would be drawn from their priors.
+        samples = self.get_samples(group_by_chain=True)
+        model = self._model_of(samples)
         stats = self.get_sample_stats(group_by_chain=True)
         return arviz_export.to_arviz(model, samples, self._args, self._kwargs, stats)
+
+    def _model_of(self, samples: Mapping[str, Tensor]) -> Model | None:
+        """The model, unless it would draw sites that were not saved from their priors."""
+        is_whole = self.save_params is None or samples.keys() == set(self.transforms or samples)
+        return getattr(self.kernel, "model", None) if is_whole else None
 
     def _start(self, plan: RunPlan) -> HamiltonianRun | KernelRun:
         kernel, kind = self.kernel, type(self.kernel)

@@ -22,6 +22,9 @@ class Posterior:
     def __init__(self, source: Source) -> None:
         self._source = source
 
+    def __repr__(self) -> str:
+        return f"<Posterior: draws from {self._source.record.description}>"
+
     @property
     def params(self) -> dict[str, Tensor]:
         """The point estimate of each of the model's ``ppl.param`` and module parameters."""

@@ -82,12 +82,25 @@ class Source:
                 stacklevel=user_stacklevel(),
             )
 
+    def adopt_draws(self, draws: Mapping[str, Tensor], count: int) -> None:
+        """Takes ``count`` draws of some latents, and has the model supply the other sites."""
+        record = self.record
+        with self.workspace.active(record.seed):
+            names = record.structure.compact("latent", "discrete")
+            record.draws = self._completed(dict(draws), names, count)
+
     def adopt_chains(self, samples: Mapping[str, Tensor], stats: Mapping[str, Tensor]) -> None:
         """Takes MCMC's draws of the continuous latents, shaped ``(chains, draws, ...)``."""
-        record, draws = self.record, {name: x.flatten(0, 1) for name, x in samples.items()}
-        with self.workspace.active(record.seed):
-            record.draws = self._completed(draws, record.structure.compact("latent", "discrete"))
-        record.num_chains, record.sample_stats = len(next(iter(samples.values()))), dict(stats)
+        chains, length = next(iter(samples.values())).shape[:2]
+        self.adopt_draws({name: x.flatten(0, 1) for name, x in samples.items()}, chains * length)
+        self.record.num_chains, self.record.sample_stats = chains, dict(stats)
+
+    def affordable_draws(self) -> int:
+        """How many independent draws to keep. They are exported as four chains."""
+        structure = self.record.structure
+        names = structure.compact("latent", "discrete")
+        size = sum(math.prod(structure.sites[name].shape) for name in names)
+        return min(max(_ENTRIES_KEPT // max(size, 1), 200), _DRAWS_KEPT) // 4 * 4
 
     def draws(self) -> dict[str, Tensor]:
         """The one set of draws behind summaries, predictions, pictures and files."""
@@ -95,9 +108,7 @@ class Source:
         if record.draws is None:
             with self.workspace.active(record.seed):
                 names = record.structure.compact("latent", "discrete")
-                size = sum(math.prod(record.structure.sites[name].shape) for name in names)
-                count = min(max(_ENTRIES_KEPT // max(size, 1), 200), _DRAWS_KEPT) // 4 * 4
-                record.draws = self._fresh(count, names)
+                record.draws = self._fresh(self.affordable_draws(), names)
         assert record.draws is not None
         return record.draws
 
@@ -126,7 +137,7 @@ class Source:
         )
         if large:
             with self.workspace.active(record.seed):
-                found = self._completed(found, wanted + large)
+                found = self._completed(found, wanted + large, count)
         return {n: found[n] for n in record.structure.sites if n in found and n in (names or found)}
 
     def draws_of(self, sites: Collection[str]) -> dict[str, Tensor]:
@@ -150,11 +161,10 @@ class Source:
         """New independent draws, or None if there is no way to make any."""
         return None
 
-    def _completed(self, draws: Values, names: list[str]) -> Values:
+    def _completed(self, draws: Values, names: list[str], count: int) -> Values:
         """The named sites. A run on the training data supplies those that ``draws`` lacks."""
         missing = [name for name in names if name not in draws]
         if missing:
-            count = len(next(iter(draws.values())))
             size = self.record.structure.size()
             draws = draws | for_each_draw(lambda x: self._sites_at(x, missing), draws, count, size)
         return {name: draws[name] for name in names}

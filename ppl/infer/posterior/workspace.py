@@ -20,11 +20,12 @@ class Workspace:
     """A private store, and a private stream of seeds if ``seed`` is given.
 
     Modules hold their own tensors, and two fits may share one. So each fit keeps a copy of its
-    values, and puts them back whenever it is used.
+    values, and puts them back whenever it is used. One that ``borrows`` modules which the user is
+    still training leaves them as it found them.
     """
 
-    def __init__(self, seed: int | None) -> None:
-        self.seed, self.uses = seed, 0
+    def __init__(self, seed: int | None, borrows: bool = False) -> None:
+        self.seed, self.uses, self.borrows = seed, 0, borrows
         self.modules: dict[str, nn.Module] = {}
         self.values: State = {"params": {}, "constraints": {}}
         self.module_values: dict[str, dict[str, Tensor]] = {}
@@ -42,6 +43,10 @@ class Workspace:
         """Runs a block with this fit's parameters, and without the handlers around it."""
         with _TURN:
             seed = self.next_seed() if seed is None else seed
+            lender = Workspace(None)
+            if self.borrows:
+                lender.modules = self.modules
+                lender.keep()
             outer, token = get_rng_state(), HANDLER_STACK.set(())
             try:
                 set_rng_seed(seed)
@@ -51,6 +56,8 @@ class Workspace:
             finally:
                 HANDLER_STACK.reset(token)
                 set_rng_state(outer)
+                if self.borrows:
+                    lender.restore()
 
     def restore(self) -> None:
         get_param_store().set_state(self.values)

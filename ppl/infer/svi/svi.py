@@ -21,6 +21,8 @@ from ppl.compiler.state.origins import Trust
 from ppl.compiler.state.walk import Opaque
 from ppl.infer import ranks
 from ppl.infer.elbo import ELBO
+from ppl.infer.posterior.engines import from_guide
+from ppl.infer.posterior.result import Posterior
 from ppl.infer.svi import checkpoint, epochs
 from ppl.infer.svi.distributed.parallel_step import ParallelStep
 from ppl.infer.svi.outside import OutsideTensors
@@ -217,6 +219,14 @@ class SVI(Opaque):
             loss = as_tensor(self.loss(self.model, self.guide, *args, **kwargs))
         self._stepper.has_run = True
         return _as_number(loss)
+
+    def posterior(self, /, *args: Any, **kwargs: Any) -> Posterior:
+        """The guide's draws as it is now, to summarise, predict from, plot and save.
+
+        Pass the training data, which go to model and guide. Further steps do not change the result.
+        """
+        self._stepper.finish_loading(args, kwargs)
+        return from_guide(self.model, self.guide, args, kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes parameters, module buffers, optimizer, step count and random state to one file.

@@ -1,0 +1,98 @@
+"""The ways to a :class:`Posterior`: from a guide, from chains and from a file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppl import poutine
+from ppl.infer.posterior.arguments import fingerprints
+from ppl.infer.posterior.result import Posterior
+from ppl.infer.posterior.source import Source
+from ppl.infer.posterior.storage import PosteriorRecord
+from ppl.infer.posterior.structure import (
+    Model,
+    Structure,
+    WholePlates,
+    for_each_draw,
+    trace_at,
+    value_sites,
+)
+from ppl.infer.posterior.workspace import Workspace
+from ppl.infer.tracing.draws import Values
+from ppl.poutine.messenger import unwrap
+
+
+def from_guide(model: Model, guide: Model, args: tuple, kwargs: dict[str, Any]) -> Posterior:
+    """Takes all the draws at once, so that the guide is free to be trained further."""
+
+    def draw(_: Values) -> Values:
+        sites = value_sites(trace_at(WholePlates()(guide), {}, args, kwargs))
+        return {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
+
+    with poutine.block(), torch.no_grad():
+        first = draw({})
+        source = _source(model, first, args, kwargs, "a guide that SVI fitted")
+        structure = source.record.structure
+        for plate, labels in getattr(unwrap(guide), "fitted_labels", {}).items():
+            if plate in structure.plates and labels not in (None, structure.labels(plate)):
+                raise ValueError(
+                    f"The guide was fitted for other labels of plate {plate!r}. Pass the training "
+                    "data to svi.posterior(), and other data to its result's predict()."
+                )
+        names = [name for name in structure.names("latent", "discrete") if name in first]
+        count = source.affordable_draws()
+        draws = for_each_draw(
+            lambda x: {name: value for name, value in draw(x).items() if name in names},
+            {},
+            count,
+            structure.size("latent"),
+        )
+    source.adopt_draws(draws, count)
+    return Posterior(source)
+
+
+def from_chains(
+    model: Model,
+    samples: Mapping[str, Tensor],
+    stats: Mapping[str, Tensor],
+    args: tuple,
+    kwargs: dict[str, Any],
+) -> Posterior:
+    """``samples`` and ``stats`` are shaped ``(chains, draws, ...)``."""
+    if not samples or not all(x.shape[1] for x in samples.values()):
+        raise ValueError("There are no draws: a chain ended in its warm-up, or nothing is latent.")
+    first = {name: values[0, 0] for name, values in samples.items()}
+    source = _source(model, first, args, kwargs, "MCMC")
+    source.adopt_chains(samples, stats)
+    return Posterior(source)
+
+
+def from_file(model: Model, fields: dict[str, Any], workspace: Workspace) -> Posterior:
+    """Takes what ``storage.read`` gives."""
+    workspace.borrows = True
+    source = Source(model, workspace)
+    source.record = PosteriorRecord(**fields)
+    return Posterior(source)
+
+
+def _source(
+    model: Model, draw: Values, args: tuple, kwargs: dict[str, Any], description: str
+) -> Source:
+    """A source without draws yet, which has a copy of the model's present parameters."""
+    with poutine.block(), torch.no_grad():
+        trace = trace_at(WholePlates()(model), draw, args, kwargs)
+    params = {
+        name: site["value"].detach().clone()
+        for name, site in trace.nodes.items()
+        if site["type"] == "param"
+    }
+    source = Source(model, Workspace(None, borrows=True))
+    source.workspace.keep()
+    source.data, seed = (args, kwargs), source.workspace.next_seed()
+    structure = Structure.of(trace)
+    source.record = PosteriorRecord(
+        structure, params, description, fingerprints(args, kwargs), seed
+    )
+    return source
