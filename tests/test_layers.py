@@ -44,6 +44,7 @@ LAYERS = {
         "estimators",
         "enumeration",
         "*",
+        "objectives",
         "density",
         "posterior",
         "predictive",

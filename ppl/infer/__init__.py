@@ -8,6 +8,7 @@ from ppl.infer.elbo import ELBO
 from ppl.infer.enum import config_enumerate
 from ppl.infer.importance import Importance
 from ppl.infer.mcmc import HMC, MCMC, NUTS, RandomWalkKernel
+from ppl.infer.objectives.energy_distance import EnergyDistance
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
@@ -26,6 +27,7 @@ __all__ = [
     "NUTS",
     "SVI",
     "EmpiricalMarginal",
+    "EnergyDistance",
     "EpochsResult",
     "Importance",
     "JitRenyiELBO",

@@ -1,8 +1,8 @@
-"""``docs/from-pyro.md`` accounts for every public name of the installed Pyro."""
+"""``ppl.absent`` and ``docs/from-pyro.md`` account for every public name of the installed Pyro."""
 
 import importlib
 import pkgutil
-import re
+import runpy
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +11,7 @@ import pyro
 import pytest
 
 import ppl
-from ppl.absent import ABSENT
-
-PAGE = (Path(__file__).parents[2] / "docs" / "from-pyro.md").read_text()
+from ppl.absent import ABSENT, ABSENT_HELPERS, ABSENT_MODULES
 
 
 def imported(name):
@@ -54,26 +52,55 @@ def lacking():
     ]
 
 
-def test_page_mentions_each_lacking_name_or_its_module(lacking):
-    quoted = set(re.findall("`([^`]+)`", PAGE.partition("## Names that ppl lacks")[2]))
-    left = [(m.__name__, name) for m, name in lacking if not quoted & {name, *lineage(m)}]
+def test_tables_mention_each_lacking_name_or_its_module(lacking):
+    known = {*" ".join([*ABSENT, *ABSENT_HELPERS]).split()}
+    known |= {f"pyro.{path}" for path in " ".join(ABSENT_MODULES).split()}
+    left = [(m.__name__, name) for m, name in lacking if not known & {name, *lineage(m)}]
     assert left == []
 
 
-def test_table_lists_only_names_that_pyro_has_and_ppl_lacks(lacking):
-    assert set(" ".join(ABSENT).split()) - {name for _, name in lacking} == set()
+def test_tables_list_only_names_that_pyro_has_and_ppl_lacks(lacking):
+    listed = set(" ".join([*ABSENT, *ABSENT_HELPERS]).split())
+    assert listed - {name for _, name in lacking} == set()
 
 
-def test_page_gives_the_advice_that_errors_give():
-    for names, advice in ABSENT.items():
-        assert f"| `{'`, `'.join(names.split())}` | {advice} |" in PAGE
+def test_page_is_written_from_the_tables():
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "tools" / "write_absent.py"))
+    assert tool["page"]() == tool["PAGE"].read_text(encoding="utf-8"), "Run write_absent.py."
+
+
+def test_each_module_of_pyro_imports_or_is_listed():
+    listed = {f"pyro.{path}" for path in " ".join(ABSENT_MODULES).split()}
+    for module in modules_of(pyro):
+        twin = imported("ppl" + module.__name__.removeprefix("pyro"))
+        if twin is None and not listed & set(lineage(module)):
+            assert set(public_names(module)) <= set(" ".join([*ABSENT, *ABSENT_HELPERS]).split())
+
+
+def test_a_path_gives_the_objects_of_its_package():
+    from ppl.distributions.lkj import LKJ
+    from ppl.distributions.torch import Bernoulli
+    from ppl.distributions.transforms.permute import Permute, permute
+
+    assert LKJ is ppl.distributions.LKJ and Bernoulli is ppl.distributions.Bernoulli
+    assert ppl.distributions.torch.Normal is ppl.distributions.Normal
+    assert ppl.distributions.transforms.permute is permute and isinstance(permute(3), Permute)
 
 
 def test_asking_for_a_lacking_name_says_what_to_use():
     with pytest.raises(AttributeError, match="use `StudentT`"):
         ppl.distributions.Stable(1.5, 0.0)
-    with pytest.raises(ImportError, match="use `AutoNormal`"):
-        from ppl.infer.autoguide import AutoNormalMessenger  # noqa: F401
+    with pytest.raises(ImportError, match="use `StudentT`"):
+        from ppl.distributions.stable import Stable  # noqa: F401
+    with pytest.raises(ImportError, match="use `AutoLowRankMultivariateNormal`"):
+        from ppl.infer.autoguide import AutoGaussian  # noqa: F401
     with pytest.raises(ImportError, match="cannot import name 'Nromal'"):
         from ppl.distributions import Nromal  # noqa: F401
-    assert not hasattr(ppl, "iarange") and not hasattr(ppl.infer, "SVGD")
+    assert not hasattr(ppl, "iarange") and not hasattr(ppl.infer, "StreamingMCMC")
+
+
+def test_asking_for_a_lacking_module_says_what_to_use():
+    with pytest.raises(ModuleNotFoundError, match=r"pyro\.ops\.newton; use `ppl.optim.LBFGS`"):
+        import ppl.ops.newton  # noqa: F401
+    with pytest.raises(ModuleNotFoundError, match="use `GaussianHMM`"):
+        from ppl.ops import ssm_gp  # noqa: F401

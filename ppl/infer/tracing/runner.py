@@ -79,7 +79,7 @@ class Runner:
         audit: bool = False,
     ) -> None:
         self.model, self.guide, self._args, self._kwargs = model, guide, args, kwargs
-        self._particles, self._strict, self.audit = particles, strict, audit
+        self.particles, self._strict, self.audit = particles, strict, audit
         self.minibatches = SharedMinibatches()
         self.particle_plate: PlateDim | None = None
         #: The number of dims for plates, that of the particles included.
@@ -92,7 +92,7 @@ class Runner:
     def run(self, share_minibatch: bool = False) -> Run:
         """Runs once, with every site sampled. Runs that share their minibatch see the same rows."""
         handlers = [self.minibatches] if share_minibatch else []
-        with self._auditor(self.audit and self._particles > 1):
+        with self._auditor(self.audit and self.particles > 1):
             run = self._run(handlers, handlers, None)
         marked = [name for name, site in run.guide.items() if site["infer"].get("enumerate")]
         if marked and self._strict:
@@ -119,7 +119,7 @@ class Runner:
 
     def _auditor(self, wanted: bool) -> AbstractContextManager[object]:
         if wanted and validation_enabled():
-            return DimAudit(self.particle_plate, self._particles)
+            return DimAudit(self.particle_plate, self.particles)
         return _NO_AUDIT
 
     def _run(
@@ -167,11 +167,11 @@ class Runner:
             fn(*self._args, **self._kwargs)
         else:
             try:
-                with plate(PARTICLE_PLATE, self._particles, dim=self.particle_plate.dim):
+                with plate(PARTICLE_PLATE, self.particles, dim=self.particle_plate.dim):
                     fn(*self._args, **self._kwargs)
             except (IndexError, RuntimeError, ValueError) as error:
                 error.add_note(
-                    f"With vectorize_particles, each draw has a dim of size {self._particles} at "
+                    f"With vectorize_particles, each draw has a dim of size {self.particles} at "
                     f"batch dim {self.particle_plate.dim}. Count dims from the right, and give "
                     "max_plate_nesting if the plates differ between calls."
                 )

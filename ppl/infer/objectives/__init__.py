@@ -1,0 +1,1 @@
+"""Objectives other than the ELBO and its bounds on one importance weight."""
