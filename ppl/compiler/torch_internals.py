@@ -1,35 +1,97 @@
-"""Every private name of torch that the compiler depends on."""
+"""Every private name of torch that the compiler depends on.
+
+A release of torch may lack any of them. The name then joins ``MISSING``, which keeps everything
+eager, and a stand-in lets ppl be imported.
+"""
 
 import ctypes
+import pkgutil
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack as function_modes
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = [
-    "DispatchMode",
-    "OpOverload",
-    "OpOverloadPacket",
-    "tree_flatten",
-    "tree_map_only",
-    "tree_unflatten",
+__all__ = ["DispatchMode", "OpOverload", "OpOverloadPacket"]
+
+MISSING: list[str] = []
+
+
+def _find(name: str, stand_in: object = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        MISSING.append(name.replace(":", "."))
+        return stand_in
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload = _find("torch._ops:OpOverload", object)
+    OpOverloadPacket = _find("torch._ops:OpOverloadPacket", object)
+    TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+tree_flatten = _find("torch.utils._pytree:tree_flatten")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
+bump_versions = _find("torch:_C._increment_version")  # Tells autograd of writes to tensors.
+without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
+without_function_modes = _find("torch:_C.DisableTorchFunction")
+_without_dispatch = _find("torch:_C._DisableTorchDispatch")
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_count_function_modes = _find("torch:_C._len_torch_function_stack")
+_count_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", int)
+_pop_function_mode = _find("torch:_C._pop_torch_function_stack")
+_pop_dispatch_mode = _find("torch:_C._pop_torch_dispatch_stack")
+_is_under_functorch = _find("torch:_C._are_functorch_transforms_active")
+_has_storage = _find("torch:_C._has_storage")
+_TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
+_DeviceContext = _find("torch.utils._device:DeviceContext")
+_MODULE_HOOKS = [
+    _find(f"torch.nn.modules.module:_global_{way}_{when}hooks")
+    for way in ("forward", "backward")
+    for when in ("", "pre_")
 ]
-
-_NOTHING = nullcontext()
-bump_versions = torch._C._increment_version  # Tells autograd that tensors have been written to.
-without_subclasses = torch._C.DisableTorchFunctionSubclass
+_REGISTRIES = [
+    _find(f"torch.distributions:{table}")
+    for table in ("kl._KL_REGISTRY", "biject_to._registry", "transform_to._registry")
+]
 # The attributes that Tensor.register_hook and register_post_accumulate_grad_hook fill.
 GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+for _name in (  # These are read where they are used.
+    f"Tensor.{GRADIENT_HOOKS}",
+    f"Tensor.{ACCUMULATION_HOOKS}",
+    "autograd.forward_ad._current_level",
+    "distributions.Distribution._validate_args",
+    "ops.aten.add.Tensor._schema",
+    "ops.aten._local_scalar_dense",
+):
+    _find(f"torch:{_name}")
+
+_NOTHING = nullcontext()
+
+
+class _Operators:
+    """``torch.ops.aten``, in which an operator that this release lacks matches no other."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.ops.aten, name, None) or AbsentOperator()
+
+
+class AbsentOperator:
+    def __getattr__(self, overload: str) -> "AbsentOperator":
+        return self
+
+
+any_aten: Any = _Operators()
 
 
 class DispatchMode(TorchDispatchMode):
@@ -42,63 +104,69 @@ class DispatchMode(TorchDispatchMode):
 
 def dispatch_modes() -> list[TorchDispatchMode]:
     """The dispatch modes active in this thread."""
-    return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+    return _dispatch_modes() if _count_dispatch_modes() else []
 
 
 def is_transformed() -> bool:
     """Whether a mode, forward-mode AD or a ``torch.func`` transform needs to see each operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+    return not MISSING and bool(
+        _count_dispatch_modes()
+        or _is_under_functorch()
         or torch.is_anomaly_enabled()
         or forward_ad._current_level >= 0
-        or (torch._C._len_torch_function_stack() and not all(map(_selects_cpu, function_modes())))
+        or (_count_function_modes() and not all(map(_selects_cpu, _function_modes())))
     )
 
 
-def _selects_cpu(mode: object) -> bool:
-    return isinstance(mode, DeviceContext) and mode.device.type == "cpu"
+def _selects_cpu(mode: Any) -> bool:
+    return isinstance(mode, _DeviceContext) and mode.device.type == "cpu"
 
 
 def module_hooks() -> list[object]:
     """The tables of the hooks that apply to every ``nn.Module``."""
-    names = vars(torch.nn.modules.module)
-    return [
-        names[f"_global_{way}_{when}hooks"]
-        for way in ("forward", "backward")
-        for when in ("", "pre_")
-    ]
+    return _MODULE_HOOKS
 
 
 def registries() -> list[dict[Any, Any]]:
     """The tables in which ``torch.distributions`` looks up functions that users may add."""
-    td = torch.distributions
-    return [td.kl._KL_REGISTRY, td.biject_to._registry, td.transform_to._registry]
+    return _REGISTRIES
 
 
 def validates_distributions() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
-without_function_modes = torch._C.DisableTorchFunction
+@cache
+def past_overrides(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to a mode first.
+
+    It does the work of ``torch.overrides.redispatch_function``, which torch 2.11 lacks.
+    """
+    tests = [name for name in function.__code__.co_names if name.startswith("has_torch_function")]
+    space = function.__globals__ | dict.fromkeys(tests, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, space, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def without_dispatch_modes() -> AbstractContextManager[None]:
     """Hides a block from dispatch modes. Being C code, it cannot be cut in half by Ctrl-C."""
-    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
+    return _without_dispatch() if _count_dispatch_modes() else _NOTHING
 
 
 @contextmanager
 def keeping_mode_stacks() -> Iterator[None]:
     """Removes the modes that Ctrl-C has left on torch's stacks in the block."""
-    functions, dispatches = len(function_modes()), torch._C._len_torch_dispatch_stack()
+    functions, dispatches = _count_function_modes(), _count_dispatch_modes()
     try:
         yield
     finally:
-        while torch._C._len_torch_function_stack() > functions:
-            torch._C._pop_torch_function_stack()
-        while torch._C._len_torch_dispatch_stack() > dispatches:
-            torch._C._pop_torch_dispatch_stack(None)
+        while _count_function_modes() > functions:
+            _pop_function_mode()
+        while _count_dispatch_modes() > dispatches:
+            _pop_dispatch_mode(None)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -108,7 +176,7 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and torch._C._has_storage(tensor)
+        and _has_storage(tensor)
     )
 
 
@@ -157,8 +225,7 @@ def watch_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It also fails under other thread-local modes than the present ones, such as inference mode.
     """
-    make_guards: Any = torch._C._dynamo.guards.TensorGuards  # Its type stub is wrong.
-    guards = make_guards(
+    guards = _TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],

@@ -31,6 +31,7 @@ def write_checkpoint(
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }  # Safetensors refuses views and tensors that share memory.
+    _check_dtypes(os.fspath(path), copies)
     record = json.dumps(metadata)
     header = {
         "format": FORMAT,
@@ -57,7 +58,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], di
             names = file.keys()
             # Cloned, so that nothing keeps the file mapped when it is next replaced.
             tensors = {name: file.get_tensor(name).clone() for name in names}
-    except safetensors.SafetensorError as error:
+    # Torch is the one to refuse a shape that is absurd but has no elements.
+    except (safetensors.SafetensorError, RuntimeError, TypeError, OverflowError) as error:
         raise ValueError(f"Cannot load {path!r}: {_why_unreadable(start)}") from error
     is_intact = header.get("crc32") == _checksum(tensors, header.get("record", ""))
     if not is_intact or header.get("layout") not in (None, _layout_checksum(tensors)):
@@ -66,6 +68,18 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], di
             "Copy it again, or use an earlier checkpoint."
         )
     return tensors, json.loads(header["record"])
+
+
+def _check_dtypes(path: str, tensors: Mapping[str, Tensor]) -> None:
+    for dtype, name in {tensor.dtype: name for name, tensor in tensors.items()}.items():
+        try:
+            safetensors.torch.save({name: torch.empty(1, dtype=dtype, device="cpu")})
+        except (KeyError, safetensors.SafetensorError):
+            raise ValueError(
+                f"Cannot save {path!r}: {name!r} has dtype {dtype}, which the safetensors format "
+                "lacks. Declare it with another dtype, or a complex number as two real ones "
+                "(see torch.view_as_complex)."
+            ) from None
 
 
 def _check_header(path: str, header: Mapping[str, str]) -> None:

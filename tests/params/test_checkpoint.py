@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -124,3 +125,20 @@ def test_no_changed_bit_is_read_as_other_contents(path):
             assert path.name in str(error)
         else:
             torch.testing.assert_close((tensors, metadata), original, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [[2**63, 0], [0, 2**40, 2**40], [2**61, 0, 8], [2**40], [-1]])
+def test_absurd_shape_is_reported(path, shape):
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}
+    about = {"format": "ppl-checkpoint", "version": "1", "record": "{}"}
+    header = json.dumps({"__metadata__": about, "x": entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ValueError, match=r"Cannot load .* damaged"):
+        read_checkpoint(path)
+
+
+def test_dtype_that_the_format_lacks_is_reported(path):
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"'wave' has dtype torch\.complex128"):
+        write_checkpoint(path, {"wave": torch.ones(2, dtype=torch.complex128)}, {})
+    assert path.read_bytes() == before

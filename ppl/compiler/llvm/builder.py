@@ -14,6 +14,7 @@ import torch
 from torch import dtype as DType
 
 from ppl.compiler.ir.arithmetic import Arithmetic, Number
+from ppl.compiler.llvm.engine import HAS_SPLAT
 
 F32, F64, I64, BOOL = torch.float32, torch.float64, torch.int64, torch.bool
 
@@ -98,7 +99,8 @@ class Reg(Arithmetic):
             return self
         vector, emit = type_name(self.dtype, width), self.function.value
         if not self.name.startswith("%"):
-            return Reg(self.function, f"splat ({self})", self.dtype, width)
+            name = f"splat ({self})" if HAS_SPLAT else f"<{', '.join([str(self)] * width)}>"
+            return Reg(self.function, name, self.dtype, width)
         first = emit(f"insertelement {vector} poison, {self}, i64 0", self.dtype, width)
         return first.shuffle([0] * width)
 

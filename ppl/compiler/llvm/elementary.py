@@ -62,9 +62,15 @@ def _register_c_function(name: str) -> None:
 
 for _name in [
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"),
-    *("atanh", "hypot", "nextafter", "exp2", "log2", "log10", "pow"),
+    *("atanh", "nextafter", "exp2", "log2", "log10", "pow"),
 ]:
     _register_c_function(_name)
+
+
+@routine
+def hypot(a: Reg, b: Reg) -> Reg:
+    """In double precision, because Windows has no ``hypotf``."""
+    return from_c_library("hypot", a.cast(F64), b.cast(F64)).cast(a.dtype)
 
 
 def _split_exponential(x: Reg) -> tuple[Reg, Reg, Reg]:

@@ -5,11 +5,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from ppl.compiler.ir.tape import Tape, collect
 from ppl.compiler.record.floats import VaryingFloat
-from ppl.compiler.torch_internals import without_dispatch_modes, without_function_modes
+from ppl.compiler.torch_internals import (
+    past_overrides,
+    without_dispatch_modes,
+    without_function_modes,
+)
 
 _SHARES_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
 _READS = _SHARES_MEMORY | {"tolist", "data_ptr", "__repr__", "__format__"}
@@ -51,7 +55,7 @@ class EscapeWatch(TorchFunctionMode):
         name, recorder, kwargs = getattr(function, "__name__", ""), self.recorder, kwargs or {}
         if function in _RUNS_USER_CODE:
             with self:  # Torch sets a mode aside while it runs, which would hide hooks from it.
-                return redispatch_function(function, types, args, kwargs)
+                return past_overrides(function)(*args, **kwargs)
         if name in ("tensor", "as_tensor") and args and isinstance(args[0], VaryingFloat):
             return args[0].double_value().to(kwargs.get("dtype") or torch.get_default_dtype())
         if name in _WRITES:

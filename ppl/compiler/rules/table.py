@@ -11,9 +11,9 @@ from ppl.compiler.ir.arithmetic import Number
 from ppl.compiler.ir.graph import Value, constant
 from ppl.compiler.ir.layout import Shape
 from ppl.compiler.ir.tape import Ref
-from ppl.compiler.torch_internals import OpOverload, OpOverloadPacket
+from ppl.compiler.torch_internals import OpOverload, OpOverloadPacket, any_aten
 
-aten = torch.ops.aten
+aten = any_aten
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)

@@ -14,6 +14,7 @@ from ppl.compiler.llvm.builder import I64, Function, Module
 from ppl.compiler.llvm.engine import MachineCode
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import record_twice
+from ppl.compiler.run.self_check import require_working_compiler
 from ppl.compiler.run.variant import Variant
 from ppl.compiler.state.snapshot import Snapshot
 
@@ -47,6 +48,7 @@ class Recording:
     """
 
     def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
+        require_working_compiler()
         self.argument = argument = example.clone()
         self.snapshot = Snapshot([function, argument])
         self.recorder = record_twice(lambda: function(argument), _NO_ARGUMENTS, self.snapshot)

@@ -13,6 +13,7 @@ from ppl.compiler.ir.tape import Ref, Tape, collect, substitute
 from ppl.compiler.lower import Lowered, lower
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import record_twice
+from ppl.compiler.run.self_check import require_working_compiler
 from ppl.compiler.state.snapshot import Snapshot
 
 
@@ -35,6 +36,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     >>> explain(lambda x: x.exp().sum(), torch.ones(100)).schedule
     ['loop [100]: n1 exp, n2 reduce', 'loop []: n3 copy']
     """
+    require_working_compiler()
     arguments = Arguments(args, kwargs, {})
     tape = record_twice(fn, arguments, Snapshot([fn, *arguments.objects])).tape
     lowered, names = lower(tape), _Names()

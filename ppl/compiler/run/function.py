@@ -17,6 +17,7 @@ from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import Rebinds, audit, record, record_twice
 from ppl.compiler.record.recorder import Recorder
 from ppl.compiler.run.policy import COST, Policy, Request
+from ppl.compiler.run.self_check import require_working_compiler
 from ppl.compiler.run.variant import Variant
 from ppl.compiler.run.varying import VaryingFloats
 from ppl.compiler.state.kept import KeptTensors
@@ -291,9 +292,11 @@ class CompiledFunction(Opaque, ABC):
             or (is_watched and (earlier is None or policy.afford_snapshot()))
         ):
             try:
+                require_working_compiler()
                 snapshot = Snapshot(self.context() + arguments.objects, self._seen, self._kept)
-            except CompileError:
+            except CompileError as error:
                 policy.note_attempt(signature)  # Finding that out is slow.
+                self._failure = str(error)
                 raise
             self._snapshot = snapshot
             if earlier is not None and earlier.key != snapshot.key:

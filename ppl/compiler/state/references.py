@@ -1,11 +1,14 @@
 """Compares what Python objects refer to with what they referred to before.
 
 This comes before every compiled call, and in Python it would cost more than most calls do. It
-uses only CPython's stable C interface, and runs with the GIL held.
+uses only CPython's stable C interface, and runs with the GIL held. A Python without a GIL gets the
+same comparison in Python, since another thread could free what native code is reading.
 """
 
 import ctypes
 import gc
+import operator
+import sysconfig
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache
@@ -18,6 +21,7 @@ from ppl.compiler.llvm.engine import MachineCode
 from ppl.compiler.llvm.words import records, words
 
 _HAS_GC, _TRAVERSE_SLOT = 1 << 14, 71  # Py_TPFLAGS_HAVE_GC and Py_tp_traverse.
+_ABSENT = object()
 
 
 class _State(IntEnum):
@@ -94,7 +98,7 @@ def _slot_reader() -> Callable[[type, int], int]:
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(_api("PyType_GetSlot"))
 
 
-class References:
+class NativeReferences:
     """The referents of ``holders``, keys of ``keyed``, lengths of ``sized``, and ``entries``.
 
     ``others`` are more objects, which each comparison is given anew.
@@ -146,3 +150,35 @@ class References:
     def differ(self, others: tuple[object, ...]) -> int:
         """Nonzero if anything has changed."""
         return self._compare(self._address, others)
+
+
+class PythonReferences:
+    """The twin of :class:`NativeReferences`."""
+
+    def __init__(
+        self,
+        holders: Sequence[object],
+        keyed: Iterable[dict[Any, Any]],
+        sized: Iterable[dict[str, Any]],
+        entries: Iterable[tuple[dict[str, Any], str]],
+        others: tuple[object, ...],
+    ) -> None:
+        self._holders, self._sized, self._entries = list(holders), list(sized), list(entries)
+        held = set(map(id, holders))
+        self._keyed = [(table, id(table) in held) for table in keyed]
+        self._lengths, self._objects = self._read(others)
+
+    def _read(self, others: tuple[object, ...]) -> tuple[list[int], list[object]]:
+        groups = [*map(gc.get_referents, self._holders), list(others)]
+        for table, with_values in self._keyed:
+            groups += list(dict.keys(table)), list(dict.values(table)) if with_values else []
+        groups.append([dict.get(table, key, _ABSENT) for table, key in self._entries])
+        return [*map(len, groups), *map(len, self._sized)], [x for group in groups for x in group]
+
+    def differ(self, others: tuple[object, ...]) -> int:
+        """Nonzero if anything has changed."""
+        lengths, objects = self._read(others)
+        return lengths != self._lengths or any(map(operator.is_not, objects, self._objects))
+
+
+References = PythonReferences if sysconfig.get_config_var("Py_GIL_DISABLED") else NativeReferences
