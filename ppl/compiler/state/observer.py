@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ppl.compiler.state.origins import Doubt, Origin, doubt_about, origin_of_space
 
 _EMITS_A_RECORD = logging.Logger.handle.__code__
+_IMPORTS_A_MODULE = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 _MONITORING = getattr(sys, "monitoring", None)  # From Python 3.12.
 
 
@@ -40,7 +41,7 @@ class Observation:
         #: The keys of the functions that called a library which may look at their variables.
         self.exposed: set[tuple[int, int]] = set()
         self._origins: dict[int, tuple[Origin, object]] = {}
-        self._on_line = on_line
+        self._on_line, self._is_importing = on_line, False
 
     def absorb(self, other: "Observation") -> bool:
         """Adds the functions that ``other`` saw, and says whether any was new."""
@@ -67,6 +68,8 @@ class Observation:
         return self._origins[id(space)][0]
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
+        if self._is_importing or frame.f_code is _IMPORTS_A_MODULE:
+            return None if self._is_importing else self._on_import(frame, event, arg)
         known = self._origins.get(id(frame.f_globals))
         origin = known[0] if known else self._origin(frame)
         if origin is Origin.CORE or origin is Origin.HELPER:
@@ -84,6 +87,11 @@ class Observation:
             return on_event
 
         return on_event
+
+    def _on_import(self, frame: types.FrameType, event: str, arg: object) -> Any:
+        """A module's code runs only once, so it is no part of a step."""
+        self._is_importing = event != "return"
+        return self._on_import
 
     def _note_library(self, frame: types.FrameType, origin: Origin) -> None:
         """Only a call from the user's code counts: a vetted library answers for its own calls."""
