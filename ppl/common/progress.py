@@ -1,12 +1,14 @@
 """The progress bar, and the losses of a run with the pace that keeps its bar responsive."""
 
+import math
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 _SECONDS_BETWEEN_UPDATES = 0.1
+_SECONDS_BEFORE_A_LATE_BAR = 1.0
 _MAX_GROWTH = 16
 _LOSSES_SHOWN = 200
 
@@ -33,6 +35,23 @@ class Bar:
         if self._bar is not None:
             self._bar.set_description(label, refresh=False)
             self._bar.set_postfix_str(details, refresh=False)
+            self._bar.update(done - self._bar.n)
+
+
+class LateBar(Bar):
+    """Appears once the work has taken a second, and goes when it is done. None shows nothing."""
+
+    def __init__(self, total: int, label: str | None, unit: str) -> None:
+        super().__init__(total, False)
+        self._options: dict[str, Any] = {"total": total, "desc": label, "unit": unit}
+        self._due = math.inf if label is None else perf_counter() + _SECONDS_BEFORE_A_LATE_BAR
+
+    def show(self, done: int, label: str = "", details: str = "") -> None:
+        if self._bar is None and perf_counter() >= self._due:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(initial=done, leave=False, **self._options)
+        if self._bar is not None:
             self._bar.update(done - self._bar.n)
 
 

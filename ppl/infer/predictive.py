@@ -157,8 +157,8 @@ class Predictive(nn.Module):
             with poutine.mask(mask=False):  # Tells models that densities are not needed.
                 return self._select(self._trace(draw, args, kwargs))
 
-        with torch.no_grad():
-            return map_draws(run, self.posterior_samples, self.num_samples, self.parallel)
+        draws, count = self.posterior_samples, self.num_samples
+        return map_draws(run, draws, count, parallel=self.parallel, label="predicting")
 
     def call(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """Returns the draws in the order of their names."""
@@ -237,7 +237,13 @@ class Predictive(nn.Module):
             }
 
         with poutine.block():
-            draws = map_draws(latents, self.posterior_samples, self.num_samples, self.parallel)
+            draws = map_draws(
+                latents,
+                self.posterior_samples,
+                self.num_samples,
+                parallel=self.parallel,
+                differentiable=True,
+            )
         in_plate = primitives.plate(_DRAWS_PLATE, self.num_samples, dim=-depth - 1)(self.model)
         try:
             trace = poutine.trace(Given({**draws, **rows})(in_plate)).get_trace(*args, **kwargs)
@@ -331,7 +337,7 @@ def log_likelihood(
 
     with torch.no_grad():
         rows = _common_rows(trace, {name: values[0].clone() for name, values in draws.items()})
-        return map_draws(run, draws, count or 1, parallel)
+        return map_draws(run, draws, count or 1, parallel=parallel, label="scoring")
 
 
 def _common_rows(trace: Callable[[Values], Trace], draw: Values) -> Values:

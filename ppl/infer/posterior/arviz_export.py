@@ -13,12 +13,11 @@ from ppl.infer.posterior.structure import (
     Redraw,
     Structure,
     WholePlates,
-    for_each_draw,
     trace_at,
     value_sites,
     with_discrete_posterior,
 )
-from ppl.infer.tracing.draws import Values
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.infer.tracing.scoring import log_density
 
 Groups = dict[str, dict[str, Tensor]]
@@ -71,7 +70,7 @@ def _derive(
         return result
 
     with poutine.block():
-        stacked = for_each_draw(run, draws, lead.numel(), structure.size())
+        stacked = map_draws(run, draws, lead.numel(), label="exporting")
     groups: Groups = {"observed_data": {name: first.nodes[name]["value"] for name in observed}}
     for key, values in stacked.items():
         group, _, name = key.partition("/")

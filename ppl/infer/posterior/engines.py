@@ -15,12 +15,11 @@ from ppl.infer.posterior.structure import (
     Model,
     Structure,
     WholePlates,
-    for_each_draw,
     trace_at,
     value_sites,
 )
 from ppl.infer.posterior.workspace import Workspace
-from ppl.infer.tracing.draws import Values
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.poutine.messenger import unwrap
 
 
@@ -43,11 +42,10 @@ def from_guide(model: Model, guide: Model, args: tuple, kwargs: dict[str, Any]) 
                 )
         names = [name for name in structure.names("latent", "discrete") if name in first]
         count = source.affordable_draws()
-        draws = for_each_draw(
+        draws = map_draws(
             lambda x: {name: value for name, value in draw(x).items() if name in names},
             {},
             count,
-            structure.size("latent"),
         )
     source.adopt_draws(draws, count)
     return Posterior(source)

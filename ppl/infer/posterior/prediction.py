@@ -15,13 +15,12 @@ from ppl.infer.posterior.structure import (
     Redraw,
     Structure,
     WholePlates,
-    for_each_draw,
     kind_of,
     step_labels,
     trace_at,
     value_sites,
 )
-from ppl.infer.tracing.draws import Values
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.infer.tracing.sites import split_mask
 from ppl.poutine.indep_messenger import CondIndepStackFrame
 from ppl.poutine.labels import Labels
@@ -168,7 +167,7 @@ def predict(
         )
     for doubt in sorted(doubts):
         warnings.warn(doubt, stacklevel=user_stacklevel())
-    return for_each_draw(run, latents, count, present.size())
+    return map_draws(run, latents, count, label="predicting")
 
 
 def _latents_only_in(one: Structure, other: Structure) -> list[str]:

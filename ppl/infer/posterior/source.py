@@ -16,13 +16,12 @@ from ppl.infer.posterior.structure import (
     Model,
     Structure,
     WholePlates,
-    for_each_draw,
     trace_at,
     value_sites,
     with_discrete_posterior,
 )
 from ppl.infer.posterior.workspace import Workspace
-from ppl.infer.tracing.draws import Values
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.poutine.messenger import unwrap
 from ppl.util import user_stacklevel
 
@@ -165,8 +164,7 @@ class Source:
         """The named sites. A run on the training data supplies those that ``draws`` lacks."""
         missing = [name for name in names if name not in draws]
         if missing:
-            size = self.record.structure.size()
-            draws = draws | for_each_draw(lambda x: self._sites_at(x, missing), draws, count, size)
+            draws = draws | map_draws(lambda x: self._sites_at(x, missing), draws, count)
         return {name: draws[name] for name in names}
 
     def _sites_at(self, draw: Values, names: list[str]) -> Values:

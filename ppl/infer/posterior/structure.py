@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
-from ppl.compiler import jit
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.enum import config_enumerate
 from ppl.infer.tracing.draws import Given, Values, map_draws
@@ -22,8 +21,6 @@ from ppl.poutine.util import site_is_factor, site_is_subsample
 
 Model = Callable[..., Any]
 
-_ELEMENTS_AT_ONCE = 10_000_000
-_DRAWS_WORTH_COMPILING = 200
 _LARGEST_COMPACT = 5000
 
 
@@ -203,26 +200,6 @@ def with_discrete_posterior(model: Model, values: Values, nesting: int | None = 
     return infer_discrete(Given(values)(marked), first_dim, strict_enumeration_warning=False)
 
 
-def for_each_draw(
-    run: Callable[[Values], Values], draws: Mapping[str, Tensor], count: int, elements: int
-) -> Values:
-    """Stacks what ``run`` gives for each draw, in the quickest way that works.
-
-    ``elements`` is the size of one run, which limits how many draws are in memory at once.
-    """
-    compiled, plain_runs = jit(run), 0
-
-    def adaptive(draw: Values) -> Values:
-        nonlocal plain_runs
-        plain_runs += 1
-        # Each chunk makes two calls if it can be vectorised, and one for each draw if not.
-        is_looping = plain_runs > 2 and count >= _DRAWS_WORTH_COMPILING
-        return compiled(draw) if is_looping else run(draw)
-
-    chunks, step = [], max(_ELEMENTS_AT_ONCE // max(elements, 1), 1)
-    with torch.no_grad():
-        for start in range(0, count, step):
-            plain_runs = 0
-            part = {name: values[start : start + step] for name, values in draws.items()}
-            chunks.append(map_draws(adaptive, part, min(step, count - start), parallel=True))
-    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+def for_each_draw(run: Callable[[Values], Values], draws: Values, count: int, _: int) -> Values:
+    """:func:`map_draws`, for callers that still state the size of a run, which it now measures."""
+    return map_draws(run, draws, count)
