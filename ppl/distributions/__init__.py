@@ -85,6 +85,7 @@ from ppl.distributions.relaxed import (
     RelaxedOneHotCategorical,
     RelaxedOneHotCategoricalStraightThrough,
 )
+from ppl.distributions.structure import has_point_mass
 from ppl.distributions.torch_distribution import (
     ExpandedDistribution,
     Independent,
@@ -177,6 +178,7 @@ __all__ = [
     "biject_to",
     "constraints",
     "enable_validation",
+    "has_point_mass",
     "is_validation_enabled",
     "kl",
     "kl_divergence",

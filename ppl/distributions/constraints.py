@@ -53,6 +53,13 @@ class _Integer(Constraint):
         return value % 1 == 0
 
 
+class _Circular(Constraint):
+    """Angles in radians. Any real number is one, and means the same a whole turn further."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return real.check(value)
+
+
 class _LessThanEq(less_than):
     """Numbers up to and including a bound."""
 
@@ -116,6 +123,7 @@ class _CorrMatrix(Constraint):
         return torch.logical_and(positive_definite.check(value), _has_unit_diagonal(value))
 
 
+circular = _Circular()
 corr_matrix = _CorrMatrix()
 integer = _Integer()
 ordered_vector = _OrderedVector()
@@ -129,6 +137,7 @@ __all__ = [
     "MixtureSameFamilyConstraint",
     "boolean",
     "cat",
+    "circular",
     "corr_cholesky",
     "corr_matrix",
     "dependent",

@@ -13,6 +13,7 @@ from torch.distributions.utils import lazy_property
 
 from ppl.distributions import constraints, densities
 from ppl.distributions.categorical import Dirichlet
+from ppl.distributions.circular import wrap_angle
 from ppl.distributions.family import BinaryFamily, Real, ScalarFamily, as_parameter
 from ppl.distributions.numerics import widen
 from ppl.distributions.torch_distribution import SCALAR, Shape
@@ -188,6 +189,8 @@ class GeneralizedPareto(td.GeneralizedPareto, ScalarFamily):
 class VonMises(td.VonMises, ScalarFamily):
     """The circular analogue of the normal distribution, centred at the angle ``loc``."""
 
+    support: Any = constraints.circular
+
     def __init__(self, loc: Real, concentration: Real, validate_args: bool | None = None) -> None:
         self.loc, self.concentration = self._prepare(
             validate_args, loc=loc, concentration=concentration
@@ -214,7 +217,7 @@ class VonMises(td.VonMises, ScalarFamily):
         accepted = (self._uniform_noise(shape, level).log() < log_ratio) & (angle.abs() <= math.pi)
         first = accepted.byte().argmax(0, keepdim=True)
         angle = angle.gather(0, first).squeeze(0) + self.loc
-        return ((angle + math.pi) % (2 * math.pi) - math.pi).to(self.loc.dtype)
+        return wrap_angle(angle).to(self.loc.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._score_wide(densities.von_mises, value, self.loc, self.concentration)

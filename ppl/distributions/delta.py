@@ -20,6 +20,7 @@ class Delta(TorchDistribution):
     """
 
     has_rsample = True
+    adds_point_mass = True
     arg_constraints = {"v": constraints.dependent, "log_density": constraints.real}
 
     def __init__(

@@ -80,7 +80,7 @@ def fill_masked(fn: Scorer, value: Tensor, mask: Tensor) -> Tensor:
         except NotImplementedError:  # A bare likelihood, with neither a support nor a sampler.
             point = _first_unmasked(value, mask, event_dim)
     filled = torch.where(pad_rightmost(mask, event_dim), value, point)
-    core_dim = len(getattr(_unwrap(fn), "event_shape", ()))
+    core_dim = len(getattr(without_wrappers(fn), "event_shape", ()))
     if core_dim and filled.shape[-core_dim:] != value.shape[-core_dim:]:
         return value  # Broadcasting would hide a wrong event shape from validation.
     return filled
@@ -99,7 +99,7 @@ def _first_unmasked(value: Tensor, mask: Tensor, event_dim: int) -> Tensor:
 
 def feasible_point(fn: Scorer, like: Tensor) -> Tensor | float:
     """Returns a point well inside the support of ``fn`` that broadcasts against its values."""
-    fn = _unwrap(fn)
+    fn = without_wrappers(fn)
     if hasattr(fn, "_feasible_point"):
         return fn._feasible_point(like)
     if isinstance(fn, TransformedDistribution):
@@ -196,7 +196,7 @@ def parameter_of(fn: Scorer) -> Tensor:
     return torch.empty(())
 
 
-def _unwrap(fn: Scorer) -> Scorer:
+def without_wrappers(fn: Scorer) -> Scorer:
     """Strips the wrappers that change only shapes or weights."""
     while isinstance(fn, Independent) or getattr(fn, "_keeps_base_values", False):
         fn = fn.base_dist
@@ -205,7 +205,7 @@ def _unwrap(fn: Scorer) -> Scorer:
 
 def _is_cached_draw(fn: Scorer, value: Tensor) -> bool:
     """Whether ``fn`` drew ``value`` and remembers its preimage, which a copy would lose."""
-    fn = _unwrap(fn)
+    fn = without_wrappers(fn)
     if hasattr(fn, "_remembers"):
         return fn._remembers(value)
     transforms = fn.transforms if isinstance(fn, TransformedDistribution) else []

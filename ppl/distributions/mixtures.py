@@ -159,6 +159,7 @@ class ZeroInflatedDistribution(TorchDistribution):
     """
 
     _keeps_base_rows = True
+    adds_point_mass = True
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """``PyroModule``: a torch module in which reading an attribute is a param or sample statement."""
 
 import functools
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
 from ppl import primitives, settings
+from ppl.distributions.structure import map_tensors
 from ppl.nn.attributes import PyroParam, PyroSample
 from ppl.params import get_param_store, param_with_module_name
 from ppl.params.values import constrain, unconstrain
@@ -64,7 +66,32 @@ def pyro_method(fn: _Method) -> _Method:
     return wrapper
 
 
-class PyroModule(nn.Module):
+class _BesideABCMeta(type):
+    """Lets a metaclass list ``ABCMeta`` before ``type(PyroModule)``, as Pyro's does."""
+
+    def mro(cls) -> list[type]:
+        try:
+            return super().mro()
+        except TypeError:
+            if ABCMeta not in cls.__bases__:
+                raise
+            others = tuple(base for base in cls.__bases__ if base is not ABCMeta)
+            return [cls, *type(cls.__name__, others, {}).__mro__[1:]]
+
+
+class _PyroModuleMeta(ABCMeta, metaclass=_BesideABCMeta):
+    """Programs combine ``type(PyroModule)`` with ``ABCMeta``, which plain ``type`` cannot precede.
+
+    Deriving from ``ABCMeta`` lets a module inherit from ``ABC`` without a metaclass of its own.
+    """
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if all(type(base) in (type, _PyroModuleMeta) for base in cls.__mro__):
+            cls.__abstractmethods__ = frozenset()  # Nothing asked for them to be enforced.
+
+
+class PyroModule(nn.Module, metaclass=_PyroModuleMeta):
     """A torch module whose attributes take part in inference.
 
     During a call, reading a ``torch.nn.Parameter`` or :class:`PyroParam` attribute is a
@@ -74,6 +101,10 @@ class PyroModule(nn.Module):
 
     ``PyroModule[torch.nn.Linear]`` is the class that inherits from both.
     """
+
+    # Where calls such as double() and cuda() have moved the module. Its priors follow.
+    _pyro_dtype: torch.dtype | None = None
+    _pyro_device: torch.device | None = None
 
     def __init__(self, name: str = "") -> None:
         self._start_tree(name)
@@ -97,12 +128,38 @@ class PyroModule(nn.Module):
                 return known
         mixins = (_Positional,) if issubclass(base, nn.Sequential | nn.ModuleList) else ()
         members = {"_pyro_base": base, "__module__": __name__}
-        return type(f"Pyro{base.__name__}", (*mixins, base, PyroModule), members)
+        meta: Any = _PyroModuleMeta
+        if not issubclass(meta, type(base)):
+            meta = type(f"Pyro{type(base).__name__}", (type(base), meta), {})
+        return meta(f"Pyro{base.__name__}", (*mixins, base, PyroModule), members)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        reduced = super().__reduce_ex__(protocol)
+        reduced: Any = super().__reduce_ex__(protocol)
+        if isinstance(self, nn.RNNBase):  # It keeps the weights that it last read, graph and all.
+            reduced[2]["_flat_weights"] = map_tensors(
+                reduced[2]["_flat_weights"], lambda x: x if x.is_leaf else x.detach()
+            )
         base = vars(type(self)).get("_pyro_base")  # Pickle cannot import a class made on the fly.
         return reduced if base is None else (_new_mixed, (base,), *reduced[2:])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        floats = (torch.float32, torch.float64)
+        probes = [torch.empty(0, dtype=dtype, device="cpu") for dtype in floats]
+        first = fn(probes[0].to(self._pyro_device))
+        if first.dtype != torch.float32 or (first.is_cpu and fn(probes[1]).dtype == first.dtype):
+            self._pyro_dtype = first.dtype
+        if self._pyro_device is not None or not first.is_cpu:
+            self._pyro_device = first.device
+        result = super()._apply(fn, recurse)
+        self._pyro_samples = {key: self._placed(x) for key, x in self._pyro_samples.items()}
+        return result
+
+    def _placed(self, prior: Any) -> Any:
+        """``prior`` in the dtype and on the device that this module was moved to."""
+        dtype, device = self._pyro_dtype, self._pyro_device
+        if dtype is None and device is None:
+            return prior
+        return map_tensors(prior, lambda x: x.to(device, dtype if x.is_floating_point() else None))
 
     @pyro_method
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +193,7 @@ class PyroModule(nn.Module):
         return self._pyro_tree in (_CALLS.get() or ())
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._replace_child(name, module)
         super().add_module(name, module)
         if isinstance(module, PyroModule):
             module._join_tree(self._pyro_get_fullname(name), self._pyro_tree)
@@ -179,7 +237,7 @@ class PyroModule(nn.Module):
         drawn = (_CALLS.get() or {}).get(self._pyro_tree)
         if drawn is not None and (id(self), name) in drawn:
             return drawn[id(self), name]
-        value = prior if hasattr(prior, "sample") else prior(self)
+        value = self._placed(prior if hasattr(prior, "sample") else prior(self))
         if isinstance(value, Tensor):
             value = primitives.deterministic(self._pyro_get_fullname(name), value)
         else:
@@ -229,6 +287,7 @@ class PyroModule(nn.Module):
         else:
             if name in self._pyro_params or name in self._pyro_samples:
                 self._discard(name)
+            self._replace_child(name, value)
             super().__setattr__(name, value)
             if isinstance(value, PyroModule):
                 value._join_tree(self._pyro_get_fullname(name), self._pyro_tree)
@@ -269,17 +328,28 @@ class PyroModule(nn.Module):
         if (leaf := self._parameters.get(key)) is not None:
             self._release(name, leaf)
         elif (child := self._modules.get(key)) is not None:
-            store = get_param_store()
-            for leaf in child.parameters():
-                stored_name = store.param_name(leaf) or ""
-                if stored_name.replace("$$$", ".").startswith(f"{self._pyro_get_fullname(key)}."):
-                    del store[stored_name]
+            self._release_child(key, child)
         if not any(
             key in held for held in (self._parameters, self._buffers, self._modules, vars(self))
         ):
             return False
         super().__delattr__(key)
         return True
+
+    def _replace_child(self, name: str, new: object) -> None:
+        """Frees the old child's names, or the new one would take on the values stored there."""
+        old = self.__dict__.get("_modules", {}).get(name)
+        # An assignment in forward() runs at every step, and must not undo training.
+        if old is not None and old is not new and not self._in_call():
+            self._release_child(name, old)
+
+    def _release_child(self, name: str, child: nn.Module) -> None:
+        store, prefix = get_param_store(), f"{self._pyro_get_fullname(name)}."
+        for leaf in child.parameters():
+            stored_name = store.param_name(leaf) or ""
+            if stored_name.replace("$$$", ".").startswith(prefix):
+                del store[stored_name]
+        store.release_buffers(prefix)
 
     def _release(self, name: str, leaf: Tensor) -> None:
         store, full_name = get_param_store(), self._pyro_get_fullname(name)

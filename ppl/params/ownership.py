@@ -95,6 +95,12 @@ class ModuleRegistry:
             overwrite(buffer, contents.loaded_buffers.pop(name))
         contents.buffers[name] = weakref.ref(owner), key
 
+    def release_buffers(self, prefix: str) -> None:
+        """Leaves out of the state the buffers of the modules under a dotted ``prefix``."""
+        buffers = self._contents.buffers
+        for name in [name for name in buffers if name.replace("$$$", ".").startswith(prefix)]:
+            del buffers[name]
+
     def owners(self) -> dict[str, nn.Module]:
         """The module that holds each parameter, for those that have one."""
         found = ((name, x.owner()) for name, x in self._contents.entries.items() if x.owner)

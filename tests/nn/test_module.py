@@ -1,3 +1,4 @@
+import abc
 import copy
 import pickle
 import threading
@@ -249,3 +250,71 @@ def test_dense_networks_equal_pyros(param_dims, context):
         return family(2, *map(len, context), [4, 4], param_dims)(torch.randn(5, 2), *context)
 
     assert_close(run(ppl), run(pyro))
+
+
+@pytest.mark.parametrize("how", ["attribute", "add_module", "list", "dict"])
+def test_a_new_submodule_brings_its_own_values(how):
+    family = PyroModule()
+    family.items = PyroModuleList([Offset(1.0)])
+    family.table = PyroModule[nn.ModuleDict]({"x": Offset(1.0)})
+    family.child = Offset(1.0)
+    family.forward = lambda: float((family.child() * family.items[0]() * family.table["x"]()).data)
+    assert family() == pytest.approx(1.0)
+    if how == "attribute":
+        family.child = Offset(3.0)
+    elif how == "add_module":
+        family.add_module("child", Offset(3.0))
+    elif how == "list":
+        family.items[0] = Offset(3.0)
+    else:
+        family.table["x"] = Offset(3.0)
+    assert family() == pytest.approx(3.0)
+
+
+def test_the_metaclass_combines_with_abc_in_every_way():
+    class Abstract(abc.ABC):
+        @abc.abstractmethod
+        def forward(self): ...
+
+    class First(type(PyroModule), abc.ABCMeta): ...
+
+    class Last(abc.ABCMeta, type(PyroModule)): ...
+
+    for meta in First, Last, type(PyroModule):
+        with pytest.raises(TypeError, match="abstract"):
+            meta("Unfinished", (Abstract, PyroModule), {})()
+        assert meta("Finished", (Offset, Abstract), {})(2.0)().item() == pytest.approx(2.0)
+
+    class Unenforced(Offset):
+        @abc.abstractmethod
+        def unused(self): ...
+
+    class Foreign(nn.Linear, metaclass=type("Other", (type,), {})): ...
+
+    assert Unenforced(2.0, "other")().item() == pytest.approx(2.0)
+    assert sites(PyroModule[Foreign](1, 1), torch.ones(1)) == ["weight", "bias"]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_a_recurrent_module_is_copied_after_a_call(kind):
+    net, x = PyroModule[kind](2, 3), torch.ones(4, 1, 2)
+    net.bias_hh_l0 = PyroParam(torch.full_like(net.bias_hh_l0.data, 0.5), constraints.positive)
+    expected = net(x)[0]
+    for twin in copy.deepcopy(net), pickle.loads(pickle.dumps(net)):
+        ppl.clear_param_store()
+        actual = twin(x)[0]
+        assert_close(actual, expected)
+        actual.sum().backward()
+        assert twin.bias_hh_l0_unconstrained.grad.any()
+    assert net.bias_hh_l0_unconstrained.grad is None
+
+
+def test_priors_follow_a_change_of_dtype():
+    shared = dist.LogNormal(torch.zeros(1, 2), 1.0).to_event(2)
+    net = PyroModule[nn.Linear](2, 1)
+    net.weight = PyroSample(shared)
+    net.bias = PyroSample(lambda self: dist.Uniform(0.0, 1.0).expand([1]).to_event(1))
+    for dtype in torch.float64, torch.float32:
+        trace = poutine.trace(net.to(dtype).cpu()).get_trace(torch.ones(2, dtype=dtype))
+        assert {trace.nodes[name]["value"].dtype for name in ("weight", "bias")} == {dtype}
+        assert shared().dtype == torch.float32

@@ -1,6 +1,7 @@
 """What all autoguides share: finding the latent sites, and visiting them in their plates."""
 
 import contextvars
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ppl import poutine, primitives
-from ppl.distributions import ImproperUniform
+from ppl.distributions import Delta, ImproperUniform, has_point_mass
 from ppl.infer.autoguide.call import Draw, Follower, GuideCall, Values, Visit
 from ppl.infer.density.initialization import InitFn, InitMessenger, init_to_feasible
 from ppl.infer.density.prototype import Latent, Survey
-from ppl.nn.module import PyroModule
+from ppl.infer.tracing.sites import unwrap
+from ppl.nn.module import PyroModule, pyro_method
 from ppl.ops.dependence import HIDDEN
 from ppl.params import get_param_store
 from ppl.poutine.labels import Labels
@@ -35,6 +37,7 @@ class AutoGuide(PyroModule):
 
     init_loc_fn: InitFn = staticmethod(init_to_feasible)
     _was_loaded = False
+    _early_state: Values | None = None  # Loaded before the first call made the parameters.
 
     def __init__(
         self, model: Callable[..., Any], *, create_plates: Callable[..., Any] | None = None
@@ -152,6 +155,13 @@ class AutoGuide(PyroModule):
                     "is data, pass it as obs=. If it is latent, sum it out with TraceEnum_ELBO and "
                     "infer={'enumerate': 'parallel'}, or hide it with poutine.block."
                 )
+            fn = unwrap(survey.sites[latent.name]["fn"])
+            if has_point_mass(fn) and not isinstance(fn, Delta):
+                raise ValueError(
+                    f"{type(self).__name__} cannot draw site {latent.name!r}: its "
+                    f"{type(fn).__name__} has a point mass, which a continuous guide never hits. "
+                    "Write it as an enumerated Bernoulli site times a continuous one."
+                )
         return chosen
 
     def _prepare(self, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -160,7 +170,44 @@ class AutoGuide(PyroModule):
         with _SETUP_LOCK:
             if not self._surveyed:
                 self._set_up(args, kwargs)
+            if self._early_state is not None:
+                self._load_early_state(self._early_state)
             self._ready = True
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if not (self._surveyed or self._ready):
+            self._keys_before_setup = set(super().state_dict())
+            present = {prefix + key for key in self._keys_before_setup}
+            parts = tuple(f"{prefix}{k}." for k, x in self.named_children() if _holds_guide(x))
+            early = [
+                key
+                for key in state_dict
+                if key.startswith(prefix) and not key.startswith(parts) and key not in present
+            ]
+            values = {key.removeprefix(prefix): state_dict.pop(key) for key in early}
+            self._early_state = copy.deepcopy(values) or self._early_state
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch's, with any values that were loaded and still await the first call."""
+        state = super().state_dict(*args, **kwargs)
+        for key, value in (self._early_state or {}).items():
+            state[kwargs.get("prefix", "") + key] = value
+        return state
+
+    @pyro_method
+    def _load_early_state(self, state: Values) -> None:
+        with poutine.block():  # The store has its say first, so that the loaded values prevail.
+            list(self.named_pyro_params())
+        missing, unknown = self.load_state_dict(state, strict=False)
+        missing = [key for key in missing if key not in self._keys_before_setup]
+        if missing or unknown:
+            raise ValueError(
+                f"The state_dict that was loaded into {type(self).__name__} does not fit its "
+                f"model: it lacks {missing} and has no use for {unknown}. Make the first call "
+                "with the same kind of arguments, data included, as in the fit that was saved."
+            )
+        self._early_state, self._was_loaded = None, True
 
     def _is_resuming(self) -> bool:
         return any(name.startswith(f"{self._pyro_name}.") for name in get_param_store())
@@ -275,6 +322,10 @@ class AutoGuide(PyroModule):
         """Maps one unconstrained value of every site onto its support."""
         with self._summarising(args, kwargs):
             return self._visit(lambda v: v.constrain(free[v.latent.name]).clone(), args, kwargs)
+
+
+def _holds_guide(module: torch.nn.Module) -> bool:
+    return any(isinstance(part, AutoGuide) for part in module.modules())
 
 
 def _declare_start(visit: Visit) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import Delta
+from ppl.distributions.circular import WrapAngle, log_share_of_turn
 from ppl.distributions.transforms import Transform
 from ppl.distributions.util import sum_rightmost
 from ppl.infer.density.prototype import Latent, Plate
@@ -37,15 +38,25 @@ class Visit(NamedTuple):
             whole = whole.index_select(dim - offset, index.to(whole.device))
         return whole
 
+    @property
+    def is_angle(self) -> bool:
+        return isinstance(self.transform, WrapAngle)
+
     def constrain(self, free: Tensor) -> Tensor:
         return free if self.transform is None else self.transform(free)
 
-    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor:
-        """The batch-shaped log determinant of the map from ``free`` to ``value``."""
+    def log_jacobian(self, free: Tensor, value: Tensor, normal: Sequence[Tensor] = ()) -> Tensor:
+        """The batch-shaped log determinant of the map from ``free`` to ``value``.
+
+        Given the location and scale of a ``normal`` that drew it, an angle is a wrapped normal.
+        """
         batch_shape = value.shape[: value.dim() - self.latent.event_dim]
         if self.transform is None:
             return value.new_zeros(batch_shape)
-        term = self.transform.log_abs_det_jacobian(free, value)
+        if normal and self.is_angle:
+            term = log_share_of_turn(free, *normal)
+        else:
+            term = self.transform.log_abs_det_jacobian(free, value)
         term = sum_rightmost(term, self.latent.event_dim - self.transform.codomain.event_dim)
         return term if term.shape == batch_shape else term.expand(batch_shape)
 

@@ -113,7 +113,14 @@ class AutoContinuous(AutoGuide):
         """Draws every latent site, and returns the values by name."""
         self._prepare(args, kwargs)
         pieces = self.split_latent(self.sample_latent(*args, **kwargs), overlap=True)
-        return self._visit(lambda visit: _emit(visit, pieces[visit.latent.name]), args, kwargs)
+
+        def draw(visit: Visit) -> Tensor:
+            name = visit.latent.name
+            normal = self._loc_scale(*args, **kwargs) if visit.is_angle else None
+            marginal = [visit.select(self.split_latent(x)[name]) for x in normal or ()]
+            return _emit(visit, pieces[name], marginal)
+
+        return self._visit(draw, args, kwargs)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
         """The mean and marginal scale of the flat vector, if it is normal."""
@@ -143,12 +150,12 @@ class AutoContinuous(AutoGuide):
             return site_quantiles(self, quantiles, normals, draw_free, args, kwargs)
 
 
-def _emit(visit: Visit, whole: Tensor) -> Tensor:
+def _emit(visit: Visit, whole: Tensor, normal: Sequence[Tensor]) -> Tensor:
     free = visit.select(whole)
     value = visit.constrain(free)
     if visit.transform is None and visit.mask is None:
         return visit.emit(value)
-    log_density = -visit.log_jacobian(free, value)
+    log_density = -visit.log_jacobian(free, value, normal)
     if visit.mask is not None:
         log_density = torch.where(visit.mask, log_density, visit.padding_cost(free))
     return visit.emit(value, log_density)

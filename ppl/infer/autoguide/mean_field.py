@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl import poutine, primitives
 from ppl.distributions import Normal, constraints
+from ppl.distributions.circular import WrapAngle
 from ppl.infer.autoguide.base import AutoGuide
 from ppl.infer.autoguide.call import Values, Visit
 from ppl.infer.autoguide.quantiles import site_quantiles
@@ -129,7 +130,7 @@ class AutoNormal(AutoGuide):
             return primitives.sample(latent.name, fn)
         free = primitives.sample(f"{latent.name}_unconstrained", fn, infer={"is_auxiliary": True})
         value = visit.transform(free)
-        return visit.emit(value, -visit.log_jacobian(free, value))
+        return visit.emit(value, -visit.log_jacobian(free, value, (normal.loc, normal.scale)))
 
     def median(self, *args: Any, **kwargs: Any) -> Values:
         """The image of each site's location: its median, if its support is a fixed interval."""
@@ -172,14 +173,14 @@ class AutoDelta(AutoGuide):
             name, parameter = latent.name, PyroParam(latent.start.clone())
             if latent.moving:
                 name += "_relative"
-            elif latent.transform is not None:
+            elif latent.transform is not None and not isinstance(latent.transform, WrapAngle):
                 parameter = PyroParam(latent.transform(latent.start), core_of(latent.support))
             self._paths[latent.name] = attach(self, name, parameter)
         _warn_of_new_sites(self, self._pyro_name, self._paths)
 
     def _estimate(self, visit: Visit) -> Tensor:
         stored = fetch(self, self._paths[visit.latent.name])
-        if visit.latent.moving:
+        if visit.latent.moving or visit.is_angle:
             return visit.constrain(visit.select(stored))
         return visit.select(stored, visit.latent.event_dim)
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppl.distributions.masking import without_padding
-from ppl.distributions.shapes import broadcast_shape
+from ppl.distributions.masking import without_padding, without_wrappers
+from ppl.distributions.shapes import broadcast_shape, pad_rightmost, sum_rightmost
 from ppl.infer.density.supports import bijection, core_of
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -21,12 +21,20 @@ from ppl.poutine.util import site_is_subsample
 InitFn = Callable[..., Any]
 
 
-def _prior_draws(site: Message, shape: tuple[int, ...] = ()) -> Tensor | None:
+# A start further than this from the unconstrained origin takes many steps to leave.
+_FAR = 10.0
+
+
+def _prior(site: Message) -> Any:
     fn, mask = site["fn"], site.get("mask")
     if isinstance(mask, Tensor) and broadcast_shape(mask.shape, fn.batch_shape) == fn.batch_shape:
-        fn = without_padding(fn, mask, mask)
+        return without_padding(fn, mask, mask)
+    return fn
+
+
+def _prior_draws(site: Message, shape: tuple[int, ...] = ()) -> Tensor | None:
     try:
-        return fn.sample(torch.Size(shape)).detach()
+        return _prior(site).sample(torch.Size(shape)).detach()
     except NotImplementedError:  # An improper prior.
         return None
 
@@ -40,6 +48,37 @@ def _unconstrained_zeros(site: Message) -> Tensor:
     shape = bijection(fn.support).inverse_shape(fn.batch_shape + fn.event_shape)
     like = _prior_draws(site)
     return torch.zeros(shape) if like is None else like.new_zeros(shape)
+
+
+def _drawn_in(site: Message, median: Tensor, num_samples: int) -> Tensor:
+    """Moves to near the origin the entries that only the vagueness of their prior put far out.
+
+    Those are the ones at which the prior is no denser than at the origin, give or take the
+    noise in a median of ``num_samples`` draws. They stay distinct, as a mixture needs.
+    """
+    transform = bijection(site["fn"].support)
+    free = transform.inv(median)
+    is_far = free.abs() > _FAR
+    if not is_far.any():
+        return median
+    fn, origin = without_wrappers(_prior(site)), torch.zeros_like(free)
+    event_dim = len(fn.event_shape)
+
+    def log_density(x: Tensor) -> Tensor:
+        value = transform(x)
+        stretch = sum_rightmost(transform.log_abs_det_jacobian(x, value), event_dim)
+        return pad_rightmost(fn.log_prob(value) + stretch, event_dim)
+
+    try:
+        gain = log_density(free) - log_density(origin)
+    except ValueError:  # Padding, or a declared support that is wider than the true one.
+        return median
+    is_vague = is_far & ~(gain > 10 / num_samples)
+    return (
+        torch.where(is_vague, transform(origin.uniform_(-1, 1)), median)
+        if is_vague.any()
+        else median
+    )
 
 
 def _fall_back(site: Message, fallback: InitFn | None, reason: str) -> Tensor:
@@ -75,7 +114,10 @@ def init_to_median(
     *,
     fallback: InitFn | None = init_to_feasible,
 ) -> Any:
-    """Starts at the median of ``num_samples`` prior draws, or else follows ``fallback``."""
+    """Starts at the median of ``num_samples`` prior draws, or else follows ``fallback``.
+
+    Under a vague prior, such as ``Gamma(0.001, 0.001)``, it starts near the unconstrained origin.
+    """
     if site is None:
         return partial(init_to_median, num_samples=num_samples, fallback=fallback)
     support = site["fn"].support
@@ -83,8 +125,10 @@ def init_to_median(
     draws = _prior_draws(site, (num_samples,)) if core_of(support).event_dim == 0 else None
     if draws is not None:
         value = draws.median(dim=0).values
-        if support.is_discrete or _is_interior(site, value):
+        if support.is_discrete:
             return value
+        if _is_interior(site, value):
+            return _drawn_in(site, value, num_samples)
     return _fall_back(site, fallback, "its prior has no usable median")
 
 

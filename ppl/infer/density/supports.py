@@ -1,9 +1,7 @@
 """What autoguides need to know of a constraint: its bijection and its bounds."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from torch.distributions import biject_to
 
 from ppl.distributions import constraints
 from ppl.distributions.constraints import Constraint
+from ppl.distributions.structure import map_tensors
 from ppl.distributions.transforms import (
     CholeskyTransform,
     ComposeTransform,
@@ -69,23 +68,7 @@ def bijection(support: Constraint) -> Transform:
 
 def map_bounds(support: Constraint, change: Callable[[Tensor], Tensor]) -> Constraint:
     """``support`` with ``change`` applied to each tensor in it; itself if there is none."""
-
-    def visit(part: Any) -> Any:
-        if isinstance(part, Tensor):
-            return change(part)
-        if isinstance(part, Constraint):
-            return map_bounds(part, change)
-        if isinstance(part, list):
-            items = [visit(item) for item in part]
-            return part if all(a is b for a, b in zip(items, part, strict=True)) else items
-        return part
-
-    parts = {name: visit(part) for name, part in vars(support).items()}
-    if all(part is vars(support)[name] for name, part in parts.items()):
-        return support
-    changed = copy.copy(support)
-    vars(changed).update(parts)
-    return changed
+    return map_tensors(support, change)
 
 
 def bounds_of(support: Constraint) -> list[Tensor]:
