@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ _LIBRARY_PATHS = (
 _STANDARD_LIBRARY = os.path.dirname(random.__file__) + os.sep
 
 
+@cache
 def _is_library_file(path: str) -> bool:
     is_standard = path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path
     return is_standard or path.startswith(_LIBRARY_PATHS)

@@ -1,7 +1,7 @@
 """Turns a tape into a graph of primitives, replacing mutation by new values."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,6 +69,12 @@ class Lowered:
         views = [draw for draws in self.draws.values() for draw in draws]
         return [view.node for view in views + [read for read, _ in self.float_reads]]
 
+    def move(self, moved: Callable[[Value], Value]) -> None:
+        """Follows a pass that has put nodes elsewhere."""
+        self.graph.checks = [moved(node.view()).node for node in self.graph.checks]
+        self.draws = {at: list(map(moved, views)) for at, views in self.draws.items()}
+        self.float_reads = [(moved(view), seen) for view, seen in self.float_reads]
+
     def live(self) -> list[Node]:
         """The nodes that have to be computed, each after its operands."""
         return live_nodes([*self.graph.checks, *self.inspected, *self.results])
@@ -97,14 +103,16 @@ def _filling(value: Value) -> Node:
 
 def _is_chained(entry: Operation) -> bool:
     """Whether a turn of a ``_foreach_`` operator may see what an earlier turn has written."""
+    assert entry.op is not None
     uses = Counter(collect(entry.args, Ref))
-    return "._foreach_" in str(entry.op) and any(uses[ref] > 1 for ref in entry.written)
+    return traits(entry.op).is_foreach and any(uses[ref] > 1 for ref in entry.written)
 
 
 class _Lowering:
     """Tracks what each storage holds, as a value whose row-major order is the memory's."""
 
     result: Ref
+    recorded: Any
     is_in_place: bool
 
     def __init__(self, tape: Tape, feeds: frozenset[Hashable], lowered: Lowered) -> None:
@@ -135,6 +143,12 @@ class _Lowering:
             seen = from_bytes(entry.result, ref.dtype)
             self._guard(position, entry.line, self._read(ref), seen)
             return
+        if (
+            type(entry.result) is Ref
+            and not (entry.written or entry.kwargs)
+            and self._add_plain(entry)
+        ):
+            return
         is_random = traits(entry.op).is_random
         made = [ref for ref in collect(entry.result, Ref) if ref not in entry.written]
         targets = [*entry.written, *made]
@@ -151,6 +165,27 @@ class _Lowering:
             self.lowered.draws[position] = [
                 self._read(ref).in_memory() for ref in collect(entry.result, Ref)
             ]
+
+    def _add_plain(self, entry: Operation) -> bool:
+        """A short cut for arithmetic on a few tensors, which is nearly all of a long tape."""
+        assert entry.op is not None
+        ref, rule = entry.result, find_rule(entry.op)
+        shape = ref.layout.shape
+        if rule is None or len(shape) > 1 or 0 in shape or not traits(entry.op).is_pointwise:
+            return False
+        args = [self._read(arg) if type(arg) is Ref else arg for arg in entry.args]
+        for arg in (ref, *args):
+            if type(arg) is list or (type(arg) in (Ref, Value) and arg.dtype not in NATIVE_DTYPES):
+                return False
+        self.result, self.is_in_place = ref, False
+        try:
+            value = rule(*args)
+        except TypeError:
+            return False
+        if value is not NotImplemented:
+            self.contents[ref.storage] = value = value.cast(ref.dtype).expand(shape)
+            self.views[ref.storage] = ref.layout, value
+        return value is not NotImplemented
 
     def finish(self) -> None:
         for index, storage in enumerate(self.tape.storages):
@@ -207,7 +242,7 @@ class _Lowering:
         outs = written_arguments(entry.op, entry.args, entry.kwargs)
         kwargs = {name: arg for name, arg in entry.kwargs.items() if arg is None or arg not in outs}
         args, kwargs = substitute([entry.args, kwargs], Ref, self._read)
-        if "._foreach_" not in str(entry.op):
+        if not traits(entry.op).is_foreach:
             calls = [(args, targets[:1])]
         elif any(isinstance(arg, Value) and arg.ndim for arg in args):
             return None
@@ -216,7 +251,7 @@ class _Lowering:
                 ([arg[i] if isinstance(arg, list) else arg for arg in args], [ref])
                 for i, ref in enumerate(targets)
             ]
-        values, self.is_in_place = [], bool(entry.written)
+        values, self.recorded, self.is_in_place = [], entry.result, bool(entry.written)
         for call_args, first in calls:
             if first:
                 self.result = first[0]

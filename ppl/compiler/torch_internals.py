@@ -118,6 +118,11 @@ def is_transformed() -> bool:
     )
 
 
+def allows_own_backward() -> bool:
+    """Whether an ``autograd.Function`` will do that has no rule for forward mode or ``vmap``."""
+    return not (MISSING or _is_under_functorch() or forward_ad._current_level >= 0)
+
+
 def _selects_cpu(mode: Any) -> bool:
     return isinstance(mode, _DeviceContext) and mode.device.type == "cpu"
 
@@ -188,6 +193,10 @@ class Traits(NamedTuple):
     reshapes_in_place: bool
     is_random: bool
     has_dynamic_shape: bool
+    is_foreach: bool
+    is_pointwise: (
+        bool  # And it only reads its arguments, draws nothing, and makes one dense tensor.
+    )
 
 
 @cache
@@ -200,6 +209,11 @@ def traits(op: OpOverload) -> Traits:
         torch.Tag.nondeterministic_seeded in tags,
         # A recording has no masks as indices.
         torch.Tag.dynamic_output_shape in tags and op is not aten.index.Tensor,
+        "._foreach_" in str(op),
+        torch.Tag.pointwise in tags
+        and torch.Tag.nondeterministic_seeded not in tags
+        and not (op._schema.is_mutable or op.is_view)
+        and [str(x.type) for x in op._schema.returns] == ["Tensor"],
     )
 
 

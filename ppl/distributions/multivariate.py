@@ -7,6 +7,7 @@ import torch
 import torch.distributions as td
 from torch import Tensor
 
+from ppl.compiler.torch_internals import allows_own_backward
 from ppl.distributions import constraints, densities
 from ppl.distributions.continuous import Chi2, Normal
 from ppl.distributions.family import Real, as_parameter, require_one
@@ -35,8 +36,34 @@ def _joint_shape(owner: object, loc: Tensor, name: str, matrix: Tensor) -> torch
     return broadcast_shape(loc.shape, matrix.shape[:-1])
 
 
+_LARGE = 32  # From so many rows on, differentiating a factorisation costs more than an inverse.
+
+
+class _NormalDensity(torch.autograd.Function):
+    """The log density of rows of residuals, with the closed form of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, covariance: Tensor, tril: Tensor) -> Tensor:
+        white = torch.linalg.solve_triangular(tril, rows.mT, upper=False)
+        ctx.save_for_backward(rows, covariance, tril)
+        log_normalizer = tril.diagonal().log().sum() + len(tril) * math.log(2 * math.pi) / 2
+        return -white.square().sum(0) / 2 - log_normalizer
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows, covariance, tril = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative has to reach the covariance.
+            tril = torch.linalg.cholesky(covariance)
+        pulls = torch.cholesky_solve(rows.mT, tril)
+        weighed = pulls * grad
+        by_covariance = (weighed @ pulls.mT - grad.sum() * torch.cholesky_inverse(tril).mT) / 2
+        return -weighed.mT, by_covariance, None
+
+
 class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
     """The normal distribution of a vector, given one of three forms of its covariance."""
+
+    _given_covariance: Tensor | None = None  # If it is one large matrix.
 
     def __init__(
         self,
@@ -63,6 +90,7 @@ class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
             rule = constraints.symmetric if scale_tril is None else constraints.lower_cholesky
             check_parameter(self, name, matrix, rule)
         if covariance_matrix is not None:
+            self._given_covariance = matrix if matrix.dim() == 2 and len(matrix) >= _LARGE else None
             matrix = self._factor(name, matrix)
         elif precision_matrix is not None:
             # Factoring in reverse order gives precision = U @ U.T, so the scale is inv(U.T).
@@ -83,7 +111,18 @@ class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
         return tril
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return super().log_prob(value.to(self.loc.dtype))
+        value, covariance = value.to(self.loc.dtype), self._given_covariance
+        if covariance is None or not covariance.requires_grad or not allows_own_backward():
+            return super().log_prob(value)
+        residual = self._checked(value, value.dtype) - self.loc
+        rows, tril = residual.reshape(-1, len(covariance)), self._unbroadcasted_scale_tril
+        log_prob: Tensor = _NormalDensity.apply(rows, covariance, tril.detach())
+        return log_prob.reshape(residual.shape[:-1])
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        new: Self = super().expand(batch_shape, _instance)
+        new._given_covariance = self._given_covariance
+        return new
 
 
 class LowRankMultivariateNormal(td.LowRankMultivariateNormal, TorchDistribution):
@@ -95,8 +134,11 @@ class LowRankMultivariateNormal(td.LowRankMultivariateNormal, TorchDistribution)
         residual = self._checked(value, self.loc.dtype).to(self.loc.dtype) - self.loc
         factor, diagonal = self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag
         tril, solve = self._capacitance_tril, torch.linalg.solve_triangular
-        half = solve(tril, (factor / diagonal.unsqueeze(-1)).mT, upper=False)
-        weights = residual.unsqueeze(-2) @ solve(tril.mT, half, upper=True).mT
+        pull = (residual / diagonal).unsqueeze(-2) @ factor
+        if tril.dim() == 2:  # One solve then serves all the values.
+            pull = pull.reshape(-1, len(tril))
+        weights = solve(tril, solve(tril.mT, pull, upper=True, left=False), upper=False, left=False)
+        weights = weights.reshape(*residual.shape[:-1], 1, -1) if tril.dim() == 2 else weights
         rest = residual - (weights @ factor.mT).squeeze(-2)
         cost = (rest.square() / diagonal + (2 * math.pi * diagonal).log()).sum(-1)
         log_det = tril.diagonal(dim1=-2, dim2=-1).log().sum(-1)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import asdict, replace
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from ppl.compiler import is_recording
 from ppl.optim.rules import Batch, Rule, Scalar, real_dense
+
+_MANY_PARAMETERS = 64
 
 
 class RuleState(torch.optim.Optimizer):
@@ -143,12 +147,14 @@ def update_together(
     recording = is_recording()
     batches: dict[object, tuple[Rule, Batch]] = {}
     torch._foreach_add_([state.scalars["step"] for state in states], 1.0)
+    for state in states:
+        if state.rule.lr_factor != 1:
+            state.scalars["lr"].mul_(state.rule.lr_factor)
+    stretches = _like_stretches(states) if recording else []
     for index, (state, param, grad) in enumerate(zip(states, params, grads, strict=True)):
         rule = state.rule
-        if rule.lr_factor != 1:
-            state.scalars["lr"].mul_(rule.lr_factor)
         scalars: Mapping[str, Scalar] = state.scalars
-        key: object = index
+        key: object = (rule, stretches[index]) if recording else None
         if not recording:
             scalars = {name: value.item() for name, value in state.scalars.items()}
             key = rule, *scalars.items()
@@ -162,6 +168,19 @@ def update_together(
             batch.buffers[name].append(buffer)
     for rule, batch in batches.values():
         rule.apply(batch)
+
+
+def _like_stretches(states: Sequence[RuleState]) -> Sequence[int]:
+    """Numbers the stretches of neighbours with equal scalars, which can share their arithmetic.
+
+    That makes the equalities part of the compiled step, so it is done only for many parameters.
+    """
+    names = states[0].scalars.keys()
+    if len(states) < _MANY_PARAMETERS or any(state.scalars.keys() != names for state in states):
+        return range(len(states))
+    columns = (torch.stack([state.scalars[name] for state in states]) for name in names)
+    differs = reduce(torch.logical_or, (column[1:] != column[:-1] for column in columns))
+    return list(accumulate(differs.tolist(), initial=0))
 
 
 def _scalar(value: Scalar) -> Tensor:

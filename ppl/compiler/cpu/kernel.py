@@ -15,7 +15,7 @@ from ppl.compiler.cpu.serial import ALGORITHMS
 from ppl.compiler.cpu.tiling import Stage, folds_rows
 from ppl.compiler.ir.arithmetic import identity
 from ppl.compiler.ir.fusion import Kernel
-from ppl.compiler.ir.graph import RANDOM, Algorithm, Fold, Node, Placement, Value
+from ppl.compiler.ir.graph import RANDOM, Algorithm, Fold, Node, Piece, Placement, Value
 from ppl.compiler.ir.layout import Shape, dense_strides, row_axis
 from ppl.compiler.llvm import samplers, special  # noqa: F401 (registers routines)
 from ppl.compiler.llvm.builder import BOOL, I64, ROUTINES, Function, Module, Reg, Var
@@ -92,7 +92,9 @@ class _Writer:
         first = self.kernel.nodes[0]
         if first.op == "serial":
             name, sizes, _ = first.of(Algorithm)
-            ALGORITHMS[name](self._base(first), *(self._base(a.node) for a in first.args), *sizes)
+            ALGORITHMS[name](
+                self._base(first), *(self._base(a.node, a.offset) for a in first.args), *sizes
+            )
             return self.function.constant(0)
         self._nest(0)
         failures = self.function.constant(0)
@@ -167,7 +169,9 @@ class _Writer:
                 for arg in node.args:
                     if arg.node not in inside and arg.node.op != "const":
                         self._base(arg.node, arg.offset)
-                if node in self.in_arena or node in self.external:
+                if node.op == "place":
+                    self._base(node.of(Piece).whole, node.of(Piece).offset)
+                elif node in self.in_arena or node in self.external:
                     self._base(node, node.of(Placement).offset if node.op == "scatter" else 0)
 
     def _operands(self, node: Node) -> tuple[Value, ...]:
@@ -246,6 +250,9 @@ class _Writer:
         if op == "scatter":
             self._scatter(node, *args)
             return
+        if op == "place":
+            self._place(node.of(Piece), args[0])
+            return
         if op in ("reduce", "scan"):
             combiner, accumulator = node.of(Fold).combiner, self.accumulators[node]
             if self.counted is not None and len(self.domain) - 1 in node.of(Fold).axes:
@@ -278,6 +285,14 @@ class _Writer:
     def _mask(self, node: Node) -> Reg | None:
         """A single short row in the arena is padded, so it needs no mask."""
         return None if len(node.shape) == 1 and node in self.in_arena else self.present
+
+    def _place(self, piece: Piece, value: Reg) -> None:
+        base, position = self._base(piece.whole, piece.offset), self._position(piece.strides)
+        if self.width == 1 or (piece.strides[-1] == 1 and self.present is None):
+            self.function.store(value.splat(self.width), base, position)
+            return
+        for lane in range(min(self.width, self.domain[-1])):
+            self.function.store(value.lane(lane), base, position + lane * piece.strides[-1])
 
     def _scatter(self, node: Node, value: Reg, offset: Reg) -> None:
         base = self._base(node, node.of(Placement).offset)

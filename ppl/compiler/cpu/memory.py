@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ppl.compiler.cpu.tiling import Stage
 from ppl.compiler.ir.fusion import SOLO, Kernel, needs_computing
-from ppl.compiler.ir.graph import Delegation, Node
+from ppl.compiler.ir.graph import Delegation, Node, Piece
 
 CACHE_LINE = 64  # Bytes.
 # Kernels may read one whole vector, of up to this many lanes, where less is left.
@@ -18,7 +18,8 @@ def results_of(kernel: Kernel) -> list[Node]:
     first = kernel.nodes[0]
     if first.op == "call":
         return [result.node for result in first.of(Delegation).results]
-    return [node for node in kernel.nodes if node.op != "guard"]
+    nodes = (node for node in kernel.nodes if node.op != "guard")
+    return [node.of(Piece).whole if node.op == "place" else node for node in nodes]
 
 
 class Arena:
@@ -43,7 +44,7 @@ class Arena:
         for position, stage in enumerate(stages):
             for node in (node for kernel in stage.kernels for node in results_of(kernel)):
                 stored = node in last_use or node in pinned or node.op in SOLO
-                if node in external or not (stored or node.op == "reduce"):
+                if node in external or node in self.offsets or not (stored or node.op == "reduce"):
                     continue
                 if node.op == "scatter":
                     base = node.args[-1].node

@@ -5,9 +5,13 @@ from typing import NamedTuple
 from ppl.compiler.cpu.products import choose_products
 from ppl.compiler.cpu.tiling import Stage, tile
 from ppl.compiler.ir import verifier
-from ppl.compiler.ir.fusion import fuse, give_scatters_own_bases
+from ppl.compiler.ir.fusion import fuse, give_scatters_own_bases, place_pieces
 from ppl.compiler.ir.graph import Node
+from ppl.compiler.ir.packing import pack
+from ppl.compiler.ir.sums import regroup_sums
 from ppl.compiler.lower import Lowered
+
+_LONG_GRAPH = 1200  # Nodes. A shorter one has no loop worth looking for.
 
 
 class LoopPlan(NamedTuple):
@@ -20,9 +24,17 @@ class LoopPlan(NamedTuple):
 
 def make_schedule(lowered: Lowered, hoist: bool) -> LoopPlan:
     """Plans the loops of ``lowered``, whose nodes the passes rewrite in place."""
+    nodes = lowered.live()
     with lowered.graph.building():
-        choose_products(lowered.live())
-    give_scatters_own_bases(lowered.live(), set(lowered.inspected))
+        if len(nodes) >= _LONG_GRAPH:
+            lowered.graph.nodes.clear()  # A node that has been rewritten must not be found again.
+            lowered.move(pack(nodes, set(lowered.results)))
+            regroup_sums(lowered.live(), set(lowered.inspected))
+            nodes = lowered.live()
+        choose_products(nodes)
+    nodes = lowered.live() if any(node.op in ("serial", "result") for node in nodes) else nodes
+    give_scatters_own_bases(nodes, set(lowered.inspected))
+    place_pieces(nodes)
     nodes = lowered.live()
     verifier.check_graph(nodes)
     once, body = _split(nodes, set(lowered.results), hoist)

@@ -1,53 +1,90 @@
 """Matrix products in blocks that fill the registers, read in place from the cache.
 
-Each tile computes a panel of the result's columns. A block at an edge overlaps the one before it,
-and writes the same numbers again.
+A *panel* is a few columns of the result, and a *part* is a panel of some rows of one matrix of a
+batch. A block at an edge overlaps the one before it, and writes the same numbers again.
 """
 
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from torch import dtype as DType
 
-from ppl.compiler.ir.graph import Algorithm, Delegation, Node, Value
-from ppl.compiler.ir.layout import Layout
+from ppl.compiler.ir.graph import Algorithm, Delegation, Node
+from ppl.compiler.ir.layout import Layout, Shape
 from ppl.compiler.ir.tape import Operation, Ref
 from ppl.compiler.llvm.builder import BOOL, Reg, Var
-from ppl.compiler.llvm.engine import has_slow_blas, vector_bytes
+from ppl.compiler.llvm.engine import vector_bytes
 
-BLOCK_ROWS = 6
-DOT_ROWS, DOT_COLUMNS = 3, 4
+_BLOCK_ROWS = 6
+_DOT_ROWS, _DOT_COLUMNS = 3, 4
+# These limits were measured against torch's BLAS. They go by shape alone, since a choice made by
+# the clock would change a seeded fit's rounding from run to run.
 _CACHED_MATRIX = 2**19  # Elements.
-_LONG_DOT = 64  # Terms.
+_CACHED_ROWS = 2**16  # Elements of the left matrix that all panels read before the next ones.
+_LONGEST_SUM = 2**14  # Terms.
+_SHORTEST_DOT = 32
+_WORTH_THREADS = 2**20  # Multiplications.
 
 
-def panel_width(dtype: DType, by_dots: bool) -> int:
-    return DOT_COLUMNS if by_dots else 2 * vector_bytes() // dtype.itemsize
+class _Product(NamedTuple):
+    """The sizes of a batch of products, and the strides of its operands."""
+
+    dtype: torch.dtype
+    batch: int
+    rows: int
+    inner: int
+    columns: int
+    left: Shape
+    right: Shape
+    panel: int
+
+    @property
+    def chunks(self) -> int:
+        return max(min(self.rows * self.inner // _CACHED_ROWS, self.rows // 48), 1)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // self.panel)
+
+    @property
+    def parts(self) -> int:
+        return self.batch * self.chunks * self.panels
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.batch * self.rows * self.inner * self.columns >= _WORTH_THREADS
 
 
 def choose_products(nodes: Iterable[Node]) -> None:
     """Turns each ``matmul`` into one of this module's algorithms, or into a call of torch's."""
-    for node in nodes:
-        if node.op == "matmul":
-            node.become(_blocked(*node.args) or _by_torch(node))
+    products = [node for node in nodes if node.op == "matmul"]
+    uses = Counter(node.args[1].node for node in products)
+    for node in products:
+        node.become(_blocked(node, uses[node.args[1].node]) or _by_torch(node))
 
 
-def _blocked(a: Value, b: Value) -> Node | None:
-    """Products that fit in the cache run natively where that beats torch's BLAS."""
-    if a.ndim > 2 or not a.dtype.is_floating_point or not has_slow_blas():
+def _blocked(node: Node, uses: int) -> Node | None:
+    """``uses`` says how many products could share a transposed copy of the right operand."""
+    a, b = (x.in_memory() if x.ndim == 3 else x.in_memory().unsqueeze(0) for x in node.args)
+    (batch, rows, inner), columns = a.shape, b.shape[2]
+    is_cached = min(rows, columns) * inner <= _CACHED_MATRIX and inner <= _LONGEST_SUM
+    if not (a.dtype.is_floating_point and is_cached):
         return None
-    sizes = rows, inner, columns = (*a.shape, b.shape[1])
-    by_dots = b.strides[0] == 1 and a.strides[1] == 1 and inner >= _LONG_DOT
-    width = panel_width(a.dtype, by_dots)
-    if rows < BLOCK_ROWS or columns < width or max(a.size, b.size) > _CACHED_MATRIX:
-        return None
-    panels = -(-columns // width)
-    if by_dots:
-        b, algorithm = b.pick([1, 0]), Algorithm("product_by_dots", (a.dtype, sizes), panels)
-    else:
-        a, strides = (a.pick([1, 0]), (1, rows)) if a.strides[0] == 1 else (a, (inner, 1))
-        algorithm = Algorithm("product", (a.dtype, sizes, strides), panels)
-    return Node("serial", a.dtype, (rows, columns), [a.dense(), b.dense()], algorithm, ())
+    by_dots = a.strides[2] == 1 == b.strides[1] and inner >= _SHORTEST_DOT
+    by_dots = by_dots and (uses * rows < inner or columns < _DOT_COLUMNS * 2)
+    if not by_dots and b.strides[2] != 1:
+        b = b.dense() if b.strides[0] else b.pick([1, 2]).dense().unsqueeze(0)
+    lanes = vector_bytes() // a.dtype.itemsize
+    panel = min(_DOT_COLUMNS, columns) if by_dots else 2 * lanes
+    sizes = _Product(a.dtype, batch, rows, inner, columns, a.strides, b.strides, panel)
+    name, parts = (
+        "product_by_dots" if by_dots else "product",
+        sizes.parts if sizes.is_parallel else 1,
+    )
+    return Node("serial", a.dtype, node.shape, [a, b], Algorithm(name, (sizes,), parts), ())
 
 
 def _by_torch(node: Node) -> Node:
@@ -61,50 +98,96 @@ def _by_torch(node: Node) -> Node:
     return Node("result", node.dtype, node.shape, [call.view()])
 
 
-def product(
-    out: Reg, a: Reg, b: Reg, dtype: DType, sizes: tuple[int, ...], strides: tuple[int, ...]
-) -> None:
+class _Part(NamedTuple):
+    """The addresses of one batch member's matrices, a range of rows, and a panel's number."""
+
+    out: Reg
+    a: Reg
+    b: Reg
+    start: Reg
+    stop: Reg
+    panel: Reg
+
+
+@contextmanager
+def _each_part(out: Reg, a: Reg, b: Reg, sizes: _Product) -> Iterator[_Part]:
+    """The tile's own part if threads share the work, and else a loop over all."""
+    function, size, tile = out.function, sizes.dtype.itemsize, out.function.parameters[1]
+    with function.count(tile, tile + (1 if sizes.is_parallel else sizes.parts)) as number:
+        panel, number = number.map("fmod", sizes.panels), number / sizes.panels
+        chunk, member = number.map("fmod", sizes.chunks), number / sizes.chunks
+        share = sizes.rows // sizes.chunks // _BLOCK_ROWS * _BLOCK_ROWS
+        stop = chunk.eq(sizes.chunks - 1).where(sizes.rows, (chunk + 1) * share)
+        out += member * (sizes.rows * sizes.columns * size)
+        a, b = a + member * (sizes.left[0] * size), b + member * (sizes.right[0] * size)
+        yield _Part(out, a, b, chunk * share, stop, panel)
+
+
+def product(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
     """For a ``b`` that is dense by rows: adds up multiples of its rows."""
-    function, (rows, inner, columns), width = out.function, sizes, panel_width(dtype, False)
-    column = (function.parameters[1] * width).min(columns - width)
-    with function.count(0, rows, step=BLOCK_ROWS) as start:
-        row = start.min(rows - BLOCK_ROWS)
-        totals = [Var(function.constant(0, dtype, width)) for _ in range(BLOCK_ROWS)]
-        left, right = Var(a + row * (strides[0] * dtype.itemsize)), Var(b + column * dtype.itemsize)
-        with function.count(0, inner, left, right, *totals):
-            vector = function.load(right.value, 0, dtype, width)
+    function, half, columns = out.function, sizes.panel // 2, sizes.columns
+    whole, rest = divmod(columns, sizes.panel)
+    with _each_part(out, a, b, sizes) as part:
+        if whole:
+            with function.when(part.panel < whole):
+                _panel(part, sizes, part.panel * sizes.panel, sizes.panel)
+        if rest:
+            width = half if rest <= half else sizes.panel
+            with function.when(part.panel.eq(whole)):
+                _panel(part, sizes, function.constant(max(columns - width, 0)), width)
+
+
+def _panel(part: _Part, sizes: _Product, column: Reg, width: int) -> None:
+    function, dtype, (_, down, across) = column.function, sizes.dtype, sizes.left
+    most = _BLOCK_ROWS if width == sizes.panel or sizes.chunks > 1 else 2 * _BLOCK_ROWS
+    height = math.ceil(sizes.rows / math.ceil(sizes.rows / most)) if sizes.chunks == 1 else most
+    is_short = sizes.columns < width
+    mask = function.vector([i < sizes.columns for i in range(width)], BOOL) if is_short else None
+    with function.count(part.start, part.stop, step=height) as start:
+        row = start.min(part.stop - height)
+        totals = [Var(function.constant(0, dtype, width)) for _ in range(height)]
+        left = Var(part.a + row * (down * dtype.itemsize))
+        right = Var(part.b + column * dtype.itemsize)
+        with function.count(0, sizes.inner, left, right, *totals):
+            vector = function.load(right.value, 0, dtype, width, mask)
             for i, total in enumerate(totals):
-                factor = function.load(left.value, i * strides[0], dtype)
-                total.value = vector.fma(factor, total.value)
-            left.value += strides[1] * dtype.itemsize
-            right.value += columns * dtype.itemsize
+                total.value = vector.fma(function.load(left.value, i * down, dtype), total.value)
+            left.value += across * dtype.itemsize
+            right.value += sizes.right[1] * dtype.itemsize
         for i, total in enumerate(totals):
-            function.store(total.value, out, (row + i) * columns + column)
+            function.store(total.value, part.out, (row + i) * sizes.columns + column, mask)
 
 
-def product_by_dots(out: Reg, a: Reg, b: Reg, dtype: DType, sizes: tuple[int, ...]) -> None:
+def product_by_dots(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
     """For an ``a`` that is dense by rows and a ``b`` that is dense by columns."""
-    function, (rows, inner, columns) = out.function, sizes
-    width = vector_bytes() // dtype.itemsize
-    column, rest = (function.parameters[1] * DOT_COLUMNS).min(columns - DOT_COLUMNS), inner % width
+    function, dtype, height = out.function, sizes.dtype, min(_DOT_ROWS, sizes.rows)
+    width, down, across = vector_bytes() // dtype.itemsize, sizes.left[1], sizes.right[2]
 
     def add_terms(left: Reg, right: Reg, mask: Reg | None) -> None:
-        lefts = [function.load(left, i * inner, dtype, width, mask) for i in range(DOT_ROWS)]
-        for j in range(DOT_COLUMNS):
-            vector = function.load(right, j * inner, dtype, width, mask)
+        lefts = [function.load(left, i * down, dtype, width, mask) for i in range(height)]
+        for j in range(sizes.panel):
+            vector = function.load(right, j * across, dtype, width, mask)
             for i, factor in enumerate(lefts):
                 totals[i, j].value = vector.fma(factor, totals[i, j].value)
 
-    with function.count(0, rows, step=DOT_ROWS) as start:
-        row, zero = start.min(rows - DOT_ROWS), function.constant(0, dtype, width)
-        totals = {(i, j): Var(zero) for i in range(DOT_ROWS) for j in range(DOT_COLUMNS)}
-        left, right = (Var(x + at * (inner * dtype.itemsize)) for x, at in ((a, row), (b, column)))
-        with function.count(0, inner // width, left, right, *totals.values()):
+    with (
+        _each_part(out, a, b, sizes) as part,
+        function.count(part.start, part.stop, step=height) as start,
+    ):
+        column = (part.panel * sizes.panel).min(sizes.columns - sizes.panel)
+        row, zero = start.min(part.stop - height), function.constant(0, dtype, width)
+        totals = {(i, j): Var(zero) for i in range(height) for j in range(sizes.panel)}
+        left = Var(part.a + row * (down * dtype.itemsize))
+        right = Var(part.b + column * (across * dtype.itemsize))
+        with function.count(0, sizes.inner // width, left, right, *totals.values()):
             add_terms(left.value, right.value, None)
             left.value += vector_bytes()
             right.value += vector_bytes()
-        if rest:
-            present = function.vector([lane < rest for lane in range(width)], BOOL)
-            add_terms(left.value, right.value, present)
+        if rest := sizes.inner % width:
+            add_terms(
+                left.value, right.value, function.vector([i < rest for i in range(width)], BOOL)
+            )
         for (i, j), total in totals.items():
-            function.store(total.value.fold("add"), out, (row + i) * columns + column + j)
+            function.store(
+                total.value.fold("add"), part.out, (row + i) * sizes.columns + column + j
+            )

@@ -68,6 +68,8 @@ def _follows_by_rows(kernel: Kernel, makers: dict[Node, Kernel]) -> bool:
     axis = row_axis(kernel.domain)
     for node in kernel.nodes:
         for position, arg in enumerate(node.args):
+            if arg.node.op == "concat" and any(x.node in makers for x in arg.node.args):
+                return False
             if arg.node in makers:
                 if folds_rows(arg.node) or (node.op == "gather" and position == 0):
                     return False

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ppl.compiler.ir.graph import VIRTUAL, Delegation, Node
-from ppl.compiler.ir.layout import Shape, row_axis
+from ppl.compiler.ir.graph import VIRTUAL, Delegation, Joint, Node, Piece
+from ppl.compiler.ir.layout import Shape, dense_strides, loop_order, row_axis
 
 # LLVM's time grows faster than a function's length, so long programs are cut into short ones.
 _MAX_KERNEL_NODES = 200
@@ -15,7 +15,9 @@ _WORTH_SINKING = 64
 _MANY_ROWS = 1024
 
 # Each of these is a kernel by itself.
-SOLO = frozenset({"scatter", "scan", "serial", "call", "result"})
+SOLO = frozenset({"scatter", "scan", "serial", "call", "result", "concat"})
+# These have no code: other nodes fill their memory.
+FILLED = frozenset({"result", "concat"})
 
 
 @dataclass(eq=False)
@@ -73,6 +75,22 @@ def give_scatters_own_bases(nodes: list[Node], pinned: set[Node]) -> None:
                 node.args = (*operands, copy.view())
 
 
+def place_pieces(nodes: Iterable[Node]) -> None:
+    """Has the operands of each ``concat`` stored in its memory by the loops that compute them."""
+    for node in (node for node in nodes if node.op == "concat"):
+        strides, start, places = dense_strides(node.shape), 0, []
+        axis = node.of(Joint).axis
+        for part in node.args:
+            axes = [a for a, size in enumerate(part.shape) if size != 1]
+            axes = loop_order(part.shape, axes, [part.strides, strides])
+            piece, walked = Piece(node, tuple(strides[a] for a in axes), start), part.pick(axes)
+            places.append(
+                Node("place", node.dtype, walked.shape, [walked], piece, None, node.varies)
+            )
+            start += strides[axis] * (part.shape[axis] if part.shape else 1)
+        node.args = tuple(place.view() for place in places)
+
+
 def reads_in_registers(consumer: Node, producers: set[Node]) -> bool:
     """Whether ``consumer`` needs only the element that ``producers`` have just computed."""
     return all(
@@ -124,7 +142,7 @@ def fuse(nodes: Sequence[Node]) -> list[Kernel]:
             del ready[domain]
         for node in later:
             make_ready(node)
-        if members[0].op != "result":
+        if members[0].op not in FILLED:
             kernels.append(Kernel(members[0].domain, members))
     return _sink(kernels, consumers, rank)
 
@@ -154,6 +172,8 @@ def _sink(
         if kernel.is_solo or math.prod(kernel.domain) < _WORTH_SINKING:
             continue
         for node in reversed(kernel.nodes):
+            if node.op == "place":
+                continue
             first_use = min((home[consumer] for consumer in consumers[node]), default=position)
             target = kernels[first_use]
             if target is kernel or target.is_solo or target.domain != kernel.domain:

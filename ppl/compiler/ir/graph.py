@@ -5,6 +5,7 @@ node, as a tensor is of its storage, so views cost nothing and need no rules. Eq
 shared as they are built, and work that is constant along an axis is done once.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,7 +13,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import torch
 
 from ppl.compiler.ir.arithmetic import COMPARISONS, Arithmetic, Number
@@ -24,6 +24,8 @@ STATE, RANDOM = 1, 2
 
 # These occupy no memory: a constant is an immediate, and each element of "iota" is its address.
 VIRTUAL = frozenset({"const", "iota"})
+# An array of up to so many scalars is worked on one by one, so that they can stay in registers.
+TINY = 6
 
 
 class Fold(NamedTuple):
@@ -56,9 +58,24 @@ class Delegation(NamedTuple):
     results: list["Value"]
 
 
+class Joint(NamedTuple):
+    """How a ``concat`` lays its operands end to end. ``lengths`` is None if all are scalars."""
+
+    axis: int
+    lengths: Shape | None
+
+
+class Piece(NamedTuple):
+    """Where in a ``concat`` a ``place`` stores its operand."""
+
+    whole: "Node"
+    strides: Shape
+    offset: int
+
+
 # A number is the value of a ``const``, or the order of a ``polygamma``.
-Detail = Number | Fold | Placement | Algorithm | Delegation | None
-_D = TypeVar("_D", Fold, Placement, Algorithm, Delegation)
+Detail = Number | Fold | Placement | Algorithm | Delegation | Joint | Piece | None
+_D = TypeVar("_D", Fold, Placement, Algorithm, Delegation, Joint, Piece)
 
 
 class Node:
@@ -213,11 +230,30 @@ class Value(Arithmetic):
         """Views the row-major flattening of this value, after a copy if strides cannot say it."""
         if 0 in layout.shape:
             return constant(0, self.dtype).expand(layout.shape)
+        if not layout.shape and len(self.shape) < 2:  # As in a loop, which must be lowered quickly.
+            return self.element(self.offset + layout.offset * sum(self.strides))
         composed = compose(layout, Layout(self.shape, self.strides, self.offset))
         return Value(self.node, *composed) if composed else Value(self.dense().node, *layout)
 
     def reshape(self, shape: Sequence[int]) -> "Value":
         return self.restride(Layout(tuple(shape), dense_strides(shape), 0))
+
+    @property
+    def is_of_scalars(self) -> bool:
+        """Whether each element is a node of its own."""
+        return self.node.detail is _OF_SCALARS
+
+    def element(self, offset: int) -> "Value":
+        """The scalar at ``offset`` in the node."""
+        node = self.node
+        return node.args[offset] if node.detail is _OF_SCALARS else Value(node, (), (), offset)
+
+    def elements(self) -> list["Value"]:
+        """The scalars, in row-major order."""
+        offsets = [self.offset]
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            offsets = [start + index * stride for start in offsets for index in range(size)]
+        return [self.element(offset) for offset in offsets]
 
     def in_memory(self) -> "Value":
         """The same elements, where a tensor can view them."""
@@ -232,13 +268,22 @@ class Value(Arithmetic):
         return shared("copy", self.dtype, source.shape, [source]).view(self.shape)
 
 
+_OF_SCALARS = Joint(0, None)
+
+
+def of_scalars(scalars: Sequence[Value], shape: Shape) -> Value:
+    """An array of these, in row-major order. Its memory is written only if it is read whole."""
+    if len(scalars) == 1:
+        return scalars[0].expand(shape)
+    return shared("concat", scalars[0].dtype, (len(scalars),), scalars, _OF_SCALARS).view(shape)
+
+
 def constant(number: Number, dtype: torch.dtype) -> Value:
     """A scalar, rounded or wrapped to ``dtype``."""
     if dtype == torch.bool:
         number = bool(number)
     elif dtype == torch.float32:
-        with np.errstate(over="ignore"):
-            number = float(np.float32(number))
+        number = ctypes.c_float(number).value
     elif dtype.is_floating_point:
         number = float(number)
     elif not dtype.is_complex:
@@ -304,16 +349,35 @@ def elementwise(
     op: str, *operands: Value | Number, dtype: torch.dtype | None = None, detail: Detail = None
 ) -> Value:
     """Applies a primitive. Its operands, but for the condition of ``where``, share a dtype."""
-    typed = operands[1:] if op == "where" else operands
-    common = next(operand.dtype for operand in typed if isinstance(operand, Value))
-    args = [arg if isinstance(arg, Value) else constant(arg, common) for arg in operands]
+    for operand in operands[op == "where" :]:
+        if type(operand) is Value:
+            common = operand.node.dtype
+            break
+    args = [arg if type(arg) is Value else constant(cast(Number, arg), common) for arg in operands]
     if dtype is None:
-        assert all(arg.dtype == common for arg in args[op == "where" :]), f"mixed dtypes in {op}"
         dtype = torch.bool if op in COMPARISONS else common
-    simpler = _simplify(op, args, dtype)
-    if simpler is None:
-        return over_domain(op, dtype, args, detail)
-    return simpler.expand(broadcast([arg.shape for arg in args]))
+    kinds = [arg.node.op for arg in args]
+    if "concat" in kinds and (result := _one_by_one(op, args, dtype, detail)) is not None:
+        return result
+    if "const" in kinds or op in _WITH_RULES:
+        simpler = _simplify(op, args, dtype)
+        if simpler is not None:
+            return simpler.expand(broadcast([arg.shape for arg in args]))
+    return over_domain(op, dtype, args, detail)
+
+
+def _one_by_one(op: str, args: list[Value], dtype: torch.dtype, detail: Detail) -> Value | None:
+    """The result as scalars, if it is tiny and an operand is made of them."""
+    shape = broadcast([arg.shape for arg in args])
+    if not (0 < math.prod(shape) <= TINY and any(arg.is_of_scalars for arg in args)):
+        return None
+    scalars = []
+    for row in zip(*(arg.expand(shape).elements() for arg in args), strict=True):
+        # The gradient of an entry is a vector of zeros but for one. Only -0.0 notices their loss.
+        terms = [x for x in row if x.constant != 0] if op == "add" else row
+        is_term = op == "add" and len(terms) == 1
+        scalars.append(terms[0] if is_term else elementwise(op, *row, dtype=dtype, detail=detail))
+    return of_scalars(scalars, shape)
 
 
 # Rounding a double result of one of these to float32 gives the float32 result exactly.
@@ -330,6 +394,9 @@ _FOLDS: dict[str, Callable[..., Number]] = {
     "and": operator.and_,
     "or": operator.or_,
 }
+
+
+_WITH_RULES = frozenset({"abs", "neg", "eq", "ne"})  # Even where no operand is a constant.
 
 
 def _simplify(op: str, args: list[Value], dtype: torch.dtype) -> Value | None:
@@ -352,7 +419,10 @@ def _simplify(op: str, args: list[Value], dtype: torch.dtype) -> Value | None:
         return args[1]
     if op in ("add", "sub") and not dtype.is_floating_point and last == 0:
         return args[0]
-    if op in COMPARISONS - {"lt", "le"} and not args[0].dtype.is_floating_point:
+    if op in ("abs", "neg") and args[0].node.op == "neg" and args[0].node.args[0].is_whole:
+        inner = Value(args[0].node.args[0].node, args[0].shape, args[0].strides, args[0].offset)
+        return abs(inner) if op == "abs" else inner
+    if op in ("eq", "ne") and not args[0].dtype.is_floating_point:
         a, b = args
         if (a.node, a.shape, a.strides, a.offset) == (b.node, b.shape, b.strides, b.offset):
             return constant(op == "eq", dtype)

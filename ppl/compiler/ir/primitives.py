@@ -1,5 +1,6 @@
-"""The primitives that are not elementwise: reduce, scan, gather, scatter, matmul and serial."""
+"""The primitives that are not elementwise, such as reduce, gather, scatter and matmul."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
@@ -7,12 +8,15 @@ import torch
 
 from ppl.compiler.ir.arithmetic import identity
 from ppl.compiler.ir.graph import (
+    TINY,
     Algorithm,
     Fold,
+    Joint,
     Node,
     Placement,
     Value,
     constant,
+    of_scalars,
     over_domain,
     shared,
     spread,
@@ -22,12 +26,15 @@ from ppl.compiler.ir.layout import Layout, Shape, loop_order, row_axis
 # Tiles bound the terms that a sum adds along the row axis. Past this many along the others,
 # float32 would lose digits.
 _LONG_SUM = 4096
+_NARROW = 8  # Columns.
 
 
 def reduce(op: str, source: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
     """Folds ``axes`` with ``op``: add, mul, max, min, and, or."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-    if source.size:
+    if source.is_of_scalars and 0 < source.size <= TINY and math.prod(shape) == 1:
+        result = functools.reduce(lambda a, b: a.map(op, b), source.elements()).expand(shape)
+    elif source.size:
         result = _reduce(op, source, axes, shape)
     else:
         result = constant(identity(op, source.dtype), source.dtype).expand(shape)
@@ -91,6 +98,10 @@ def scatter(
     """
     if 0 in target.shape or not base.size:
         return base
+    if offsets is None and base.size <= TINY and math.prod(target.shape) == 1:
+        scalars, (value,) = base.elements(), values.elements()
+        scalars[target.offset] = scalars[target.offset] + value if add else value
+        return of_scalars(scalars, base.shape)
     offsets = constant(0, torch.int64) if offsets is None else offsets
     axes = [axis for axis, size in enumerate(target.shape) if size != 1]
     args = [value.expand(target.shape).pick(axes) for value in (values, offsets)]
@@ -100,11 +111,30 @@ def scatter(
     return node.view(base.shape)
 
 
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    """``parts``, none of which is empty, end to end along ``axis``."""
+    first, lengths = parts[0], tuple(part.shape[axis] for part in parts)
+    if len(parts) == 1:
+        return first
+    axis %= first.ndim
+    shape = (*first.shape[:axis], sum(lengths), *first.shape[axis + 1 :])
+    if math.prod(shape[:axis]) == 1 and all(
+        part.size == 1 or (part.is_of_scalars and part.size <= TINY) for part in parts
+    ):
+        return of_scalars([scalar for part in parts for scalar in part.elements()], shape)
+    axes = [a for a, size in enumerate(shape) if size != 1]
+    args, joint = [part.pick(axes) for part in parts], Joint(axes.index(axis), lengths)
+    return shared("concat", first.dtype, tuple(shape[a] for a in axes), args, joint).view(shape)
+
+
 def matmul(a: Value, b: Value) -> Value:
     """A product of matrices, or of batches of them, whose method the back end chooses."""
     shape = (*a.shape[:-1], b.shape[-1])
     if a.ndim == 3 and shape[0] == 1:
         return matmul(a.pick([1, 2]), b.pick([1, 2])).unsqueeze(0)
+    if shape[-1] < min(shape[-2], _NARROW):  # Vectors run along the rows of the result.
+        swap = [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]
+        return matmul(b.pick(swap), a.pick(swap)).pick(swap)
     return shared("matmul", a.dtype, shape, [a, b], domain=()).view()
 
 

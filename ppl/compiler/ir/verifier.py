@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 
 from ppl.compiler.ir.arithmetic import COMPARISONS
-from ppl.compiler.ir.fusion import SOLO, Kernel, needs_computing, reads_in_registers
-from ppl.compiler.ir.graph import VIRTUAL, Fold, Node, Placement, Value
+from ppl.compiler.ir.fusion import FILLED, SOLO, Kernel, needs_computing, reads_in_registers
+from ppl.compiler.ir.graph import VIRTUAL, Fold, Node, Piece, Placement, Value
 
 # The checks cost a tenth of the time to compile, so only ppl's tests switch them on.
 enabled = False
 
-_ANY_OPERANDS = frozenset({"call", "result", "serial", "matmul"})
+_ANY_OPERANDS = frozenset({"call", "result", "serial", "matmul", "concat"})
 _SAME_DTYPE = frozenset({"add", "sub", "mul", "div", "copy", "reduce", "scan"})
 
 
@@ -48,6 +48,9 @@ def _check_operands(node: Node) -> None:
         where = node.of(Placement)
         target = Value(node, node.domain, where.strides, where.offset)
         assert _is_within(target), "a scatter writes out of bounds"
+    elif node.op == "place":
+        whole, strides, offset = node.of(Piece)
+        assert _is_within(Value(whole, node.domain, strides, offset)), "a place is out of bounds"
     if node.op in _SAME_DTYPE:
         assert all(arg.dtype == node.dtype for arg in node.args), f"{node.op} mixes dtypes"
     elif node.op in COMPARISONS or node.op == "guard":
@@ -59,7 +62,7 @@ def check_kernels(kernels: Sequence[Kernel], nodes: Sequence[Node]) -> None:
     if not enabled:
         return
     placed = [node for kernel in kernels for node in kernel.nodes]
-    wanted = {node for node in nodes if node.op != "result"}
+    wanted = {node for node in nodes if node.op not in FILLED}
     assert len(placed) == len(wanted) and set(placed) == wanted, "a node is lost or doubled"
     done: set[Node] = set()
     for kernel in kernels:
@@ -68,6 +71,8 @@ def check_kernels(kernels: Sequence[Kernel], nodes: Sequence[Node]) -> None:
         for node in kernel.nodes:
             assert node.domain == kernel.domain, f"{node.op} is in a loop of another shape"
             assert reads_in_registers(node, inside), f"{node.op} reads what is not stored yet"
-            makers = (x.node.args[0].node if x.node.op == "result" else x.node for x in node.args)
+            makers = (
+                y.node for x in node.args for y in (x.node.args if x.node.op in FILLED else [x])
+            )
             assert all(x in done or x not in wanted for x in makers), f"{node.op} comes too early"
             done.add(node)

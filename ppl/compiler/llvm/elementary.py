@@ -11,6 +11,9 @@ from ppl.compiler.llvm.builder import F32, F64, I64, ROUTINES, Reg, Var, routine
 # ln 2 in two parts, the first short enough to multiply by an exponent exactly.
 _LN2_HIGH = 0.693145751953125
 _LN2_LOW = 1.4286068203094173e-06
+# The same for pi.
+_PI_HIGH = round(math.pi * 2**29) / 2**29
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 
 
 class _Format(NamedTuple):
@@ -61,7 +64,7 @@ def _register_c_function(name: str) -> None:
 
 
 for _name in [
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"),
+    *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"),
     *("atanh", "nextafter", "exp2", "log2", "log10", "pow"),
 ]:
     _register_c_function(_name)
@@ -150,3 +153,27 @@ def logaddexp(a: Reg, b: Reg) -> Reg:
 def tanh(x: Reg) -> Reg:
     grown = (2 * abs(x).min(20)).map("expm1")
     return (grown / (grown + 2)).map("copysign", x)
+
+
+def _sine(name: str, x: Reg, quarter_turns: int) -> Reg:
+    """In float32, by a series in double around the nearest zero. The C library does the rest."""
+    if x.dtype != F32:
+        return from_c_library(name, x)
+    wide, phase = x.cast(F64), quarter_turns / 2
+    half_turns = wide.fma(1 / math.pi, phase).map("rint")
+    angle = (half_turns - phase).fma(-_PI_LOW, (half_turns - phase).fma(-_PI_HIGH, wide))
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+    sine = angle * polynomial(angle * angle, series)
+    is_odd = (half_turns * 0.5).map("floor").ne(half_turns * 0.5)
+    answer = x.eq(0).where(x if name == "sin" else 1, is_odd.where(-sine, sine).cast(F32))
+    return patched(answer, ~(abs(x) < 1e6), lambda: from_c_library(name, x))
+
+
+@routine
+def sin(x: Reg) -> Reg:
+    return _sine("sin", x, 0)
+
+
+@routine
+def cos(x: Reg) -> Reg:
+    return _sine("cos", x, 1)

@@ -34,11 +34,6 @@ def vector_bytes() -> int:
     return 64 if "+avx512f" in _host()[1] else 32
 
 
-def has_slow_blas() -> bool:
-    """Torch's BLAS is Intel's, which leaves part of an AMD processor idle."""
-    return _host()[0].startswith("znver")
-
-
 def new_context() -> llvm.ContextRef:
     """A context whose pointers have no element type."""
     if _LLVM > 15:

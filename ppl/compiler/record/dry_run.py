@@ -20,6 +20,7 @@ from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import tree_flatten
 
 Function = Callable[..., Any]
+_LONG_TAPE = 2000  # Operators.
 
 
 class Finding(NamedTuple):
@@ -49,6 +50,7 @@ def record(
     """Calls ``function`` under a new recorder, which joins ``recorders`` even if it raises."""
     args, kwargs, regions = arguments.isolated(snapshot)
     recorders.append(Recorder(snapshot, regions, expected, draws))
+    recorders[-1].is_trial = draws is None
     before = tree_flatten((args, kwargs))
     result = recorders[-1].run(lambda: function(*args, **kwargs), observation)
     leaves, structure = tree_flatten((args, kwargs))
@@ -151,11 +153,16 @@ def record_twice(
     arguments: Arguments,
     snapshot: Snapshot,
     observation: Observation | None = None,
+    is_proven: Callable[[], bool] = bool,
 ) -> Recorder:
-    """A recording that a second call, at other draws and after any update, repeats exactly."""
+    """A recording that a second call, at other draws and after any update, repeats exactly.
+
+    A long call is spared the second if ``is_proven`` says that a snapshot sees all that it reads.
+    """
     with trial(snapshot) as recorders:
         record(function, arguments, snapshot, recorders, observation=observation)
-        if recorders[0].refusal is None and snapshot.change() is None:
+        is_sound = recorders[0].refusal is None and snapshot.change() is None
+        if is_sound and not (len(recorders[0].tape.entries) > _LONG_TAPE and is_proven()):
             record(function, arguments, snapshot, recorders, recorders[0].tape)
     return recorders[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ppl.compiler.errors import user_line
+from ppl.compiler.errors import CompileError, user_line
 from ppl.compiler.ir.layout import Layout
 from ppl.compiler.ir.tape import (
     Operation,
@@ -47,6 +47,8 @@ MAX_OPERATORS = 500_000
 RESEEDING = "it, or another thread, changes the state of torch's random generator"
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+_UNSEEN: Any = (lambda: None, 0, 0)
+_new = tuple.__new__  # A third of the time of calling a named tuple.
 
 
 def is_recording() -> bool:
@@ -72,7 +74,7 @@ def paused_collector() -> Iterator[None]:
 class Recorder(DispatchMode):
     """Records one call.
 
-    It never interrupts the call: what cannot be compiled is noted in ``refusal``. Given an
+    It never interrupts a real call: what cannot be compiled is noted in ``refusal``. Given an
     ``expected`` tape it notes the first ``divergence``, and up to there it replaces the result
     of each random operator by the one in ``draws``.
     """
@@ -88,6 +90,7 @@ class Recorder(DispatchMode):
         self.tape = Tape()
         self.refusal: str | None = None
         self.rules_out_trials = False  # They would take too long, or could not be undone.
+        self.is_trial = False  # Whether the call will be undone, so that it may be cut short.
         self.caught: Exception | None = None  # What an operator raised, if that is the refusal.
         self.divergence: tuple[int, str] | None = None
         # Memory that the call used though neither ``snapshot`` nor ``arguments`` lists it.
@@ -153,13 +156,44 @@ class Recorder(DispatchMode):
     ) -> Any:
         with without_function_modes(), without_dispatch_modes():
             try:
-                return self._dispatch(op, args, kwargs or {})
+                result = None if kwargs else self._pointwise(op, args)
+                return self._dispatch(op, args, kwargs or {}) if result is None else result
             except Exception as error:
                 # No guard could tell whether it would raise again. A view fails by shapes alone.
                 if self.refusal is None and not traits(op).is_view:
                     self.caught = Exception(str(error))
                     self.refuse(f"it catches an error of {op}")
                 raise
+
+    def _pointwise(self, op: OpOverload, args: Sequence[Any]) -> Tensor | None:
+        """A short cut for arithmetic on tensors that the call has made, as most operators are."""
+        if self.refusal is not None or not traits(op).is_pointwise:
+            return None
+        seen, storages, refs = self._seen, self.tape.storages, list(args)
+        for position, arg in enumerate(args):
+            kind = type(arg)
+            if kind is Tensor and arg.layout is torch.strided and not arg.is_neg():
+                memory, dtype = arg.untyped_storage(), arg.dtype
+                alive, index, _ = seen.get(id(memory), _UNSEEN)
+                if alive() is not memory or dtype.is_complex or storages[index].dtype is not dtype:
+                    return None
+                if storages[index].source is not None or not arg.numel():
+                    refs[position] = self._ref(arg)
+                else:
+                    layout = _new(Layout, (tuple(arg.shape), arg.stride(), arg.storage_offset()))
+                    refs[position] = _new(Ref, (index, dtype, layout))
+            elif not (kind is int or (kind is float and arg == arg)):
+                return None
+        result: Tensor = op(*args)
+        memory, dtype = result.untyped_storage(), result.dtype
+        if seen.get(id(memory), _UNSEEN)[0]() is not memory:  # Or else it gave its argument back.
+            seen[id(memory)] = weakref.ref(memory), len(storages), 0
+            ref = _new(
+                Ref, (len(storages), dtype, _new(Layout, (tuple(result.shape), result.stride(), 0)))
+            )
+            storages.append(Storage(dtype, memory.nbytes() // dtype.itemsize))
+            self._append(Operation(op, refs, {}, ref, []))
+        return result
 
     def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors, known = collect([*args, kwargs], Tensor), traits(op)
@@ -266,6 +300,8 @@ class Recorder(DispatchMode):
         if len(entries) > MAX_OPERATORS:
             self.refuse(f"one call runs more than {MAX_OPERATORS:,} operators")
             self.rules_out_trials = True
+            if self.is_trial:
+                raise CompileError(self.refusal)
 
     def _describe(self, tree: Any) -> Any:
         return substitute(tree, (Tensor, float), self._describe_leaf)

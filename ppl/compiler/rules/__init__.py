@@ -2,6 +2,7 @@
 
 from ppl.compiler.rules import (  # noqa: F401 (importing a module registers its rules)
     activations,
+    convolution,
     creation,
     elementwise,
     indexing,

@@ -8,7 +8,7 @@ import torch
 from ppl.compiler.ir.arithmetic import Number
 from ppl.compiler.ir.graph import Node, Value, constant, iota, require
 from ppl.compiler.ir.layout import Layout, Shape, broadcast
-from ppl.compiler.ir.primitives import gather, scatter
+from ppl.compiler.ir.primitives import concat, gather, scatter
 from ppl.compiler.rules.table import as_value, aten, lowers, result
 
 Indices = Sequence[Value | None]
@@ -193,12 +193,7 @@ def scatter_add(x: Value, dim: int, positions: Value, source: Value) -> Any:
 
 @lowers(aten.cat)
 def cat(parts: Sequence[Value], dim: int = 0) -> Value:
-    whole, start = _zeros(), 0
-    for part in (part for part in parts if part.size):
-        target = _positions(whole.shape).slice(dim, start, part.shape[dim])
-        whole = _embed(whole, lambda _, target=target: target, part)  # type: ignore[misc]
-        start += part.shape[dim]
-    return whole
+    return concat([part.cast(result().dtype) for part in parts if part.size], dim)
 
 
 @lowers(aten.stack)

@@ -13,14 +13,15 @@ from ppl.compiler.rules.indexing import diagonal_copy, flip
 from ppl.compiler.rules.table import aten, lowers, result
 
 # Above this many multiplications a blocked product beats one that fuses with its neighbours.
-_LARGE_PRODUCT = 2**17
+_LARGE_PRODUCT, _SMALLEST_BLOCK = 2**17, 2**11
 _LARGE_SOLVE = 2**16
 
 
 @lowers(aten.mm, aten.bmm)
 def product(a: Value, b: Value) -> Value:
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    if min(rows, inner, columns) > 1 and a.size * columns > _LARGE_PRODUCT:
+    is_block = min(rows, inner, columns) >= 4 and rows * inner * columns >= _SMALLEST_BLOCK
+    if is_block or (min(rows, inner, columns) > 1 and rows * inner * columns > _LARGE_PRODUCT):
         return matmul(a, b)
     return reduce("add", a.unsqueeze(-1) * b.unsqueeze(-3), [a.ndim - 1])
 

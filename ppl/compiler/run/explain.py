@@ -7,7 +7,7 @@ import torch
 
 from ppl.compiler.cpu.pipeline import make_schedule
 from ppl.compiler.cpu.tiling import Stage
-from ppl.compiler.ir.graph import Algorithm, Delegation, Fold, Node, Value
+from ppl.compiler.ir.graph import Algorithm, Delegation, Fold, Joint, Node, Value
 from ppl.compiler.ir.layout import Shape
 from ppl.compiler.ir.tape import Ref, Tape, collect, substitute
 from ppl.compiler.lower import Lowered, lower
@@ -87,7 +87,7 @@ def _operand(view: Value, names: _Names) -> str:
 
 def _detail(node: Node) -> str:
     match node.detail:
-        case None:
+        case None | Joint():
             return ""
         case Fold(combiner, axes):
             return f" by {combiner} over {axes}"

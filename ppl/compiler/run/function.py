@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from ppl.compiler.errors import CompileError, Disturbed
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import Rebinds, audit, record, record_twice
-from ppl.compiler.record.recorder import Recorder
+from ppl.compiler.record.recorder import Recorder, paused_collector
 from ppl.compiler.run.policy import COST, Policy, Request
 from ppl.compiler.run.self_check import require_working_compiler
 from ppl.compiler.run.variant import Variant
@@ -150,6 +151,10 @@ class CompiledFunction(Opaque, ABC):
         """
         return not has_set_up
 
+    def begins(self) -> bool:
+        """Whether the next call stays eager even if it compiles, which spares taping it."""
+        return False
+
     def check(self, tensors: list[Tensor]) -> None:
         """Raises ``CompileError`` if no trial may be made with these tensors in reach."""
 
@@ -238,7 +243,8 @@ class CompiledFunction(Opaque, ABC):
                             variant.key
                         )  # A call takes one number, however many programs it tries.
                 if self._should_compile(call, request):
-                    return self._compile_and_call(call, request, key)
+                    with paused_collector():
+                        return self._compile_and_call(call, request, key)
         result = self.eager(args, kwargs)
         is_new = call is not None and call.snapshot is not earlier and self.keeps_tensors
         if call and is_new and self._kept.add(call.snapshot.watch.rebound()):
@@ -431,11 +437,16 @@ class CompiledFunction(Opaque, ABC):
         args, kwargs, before = call.args, call.kwargs, call.snapshot
         self._shortcut, policy = None, self.policy
         first, observation = Recorder(before), Observation()
-        started = first.run(lambda: self.start(args, kwargs), observation)
+        is_final = self.begins() and not before.has_odd_tensors  # It is not to be made afresh.
+        if is_final:
+            with observation.watching():
+                started = self.start(args, kwargs)
+        else:
+            started = first.run(lambda: self.start(args, kwargs), observation)
         signature = self._arguments(call).signature(self._floats.fixed)
         is_owed, varying = self._owed[signature] > 0, len(self._floats.dtypes)
         try:
-            has_set_up = before.change() is not None
+            has_set_up = not before.holds(before.roots) and (is_final or bool(before.change()))
             self._seen.absorb(observation)
             call = replace(call, snapshot=before.again())
             if first.refusal is not None and first.rules_out_trials:
@@ -460,8 +471,8 @@ class CompiledFunction(Opaque, ABC):
         else:
             if len(self._floats.dtypes) == varying or signature not in policy.built:
                 policy.note_program(self._arguments(call).signature(self._floats.fixed))
-            if not self.can_restart(has_set_up, first.shares_writes(recorder)):
-                return self.finish(started, args, kwargs)
+        if is_final or not (is_owed or self.can_restart(has_set_up, first.shares_writes(recorder))):
+            return self.finish(started, args, kwargs)
         del started
         first.undo(like=recorder)
         torch.set_rng_state(rng_state)
@@ -504,7 +515,14 @@ class CompiledFunction(Opaque, ABC):
                 arguments = self._floats.revise(self.function, self._arguments(call), call.snapshot)
                 if len(self._floats.fixed) > fixed and request.trust < Trust.ASKED:
                     raise _Declined(Doubt(Trust.ASKED, _UNSETTLED.format("a float argument")))
-                recorder = record_twice(self.function, arguments, call.snapshot, steady)
+                find_doubt = cache(partial(call.snapshot.doubt_about, steady or observation))
+                recorder = record_twice(
+                    self.function,
+                    arguments,
+                    call.snapshot,
+                    steady,
+                    lambda: not find_doubt(),  # noqa: B023
+                )
             except Rebinds as error:
                 if not (self.keeps_tensors and remaining and self._kept.add(error.places)):
                     raise
@@ -512,7 +530,7 @@ class CompiledFunction(Opaque, ABC):
                 continue
             if steady is None:
                 break
-            doubt = check(call.snapshot.doubt_about(steady))
+            doubt = check(find_doubt())
             if not (remaining and self._seen.absorb(steady)):
                 break
             wider = call.snapshot.again()

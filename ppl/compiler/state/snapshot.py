@@ -35,7 +35,7 @@ class Snapshot:
         self.anchors, self.generators, self.obstacle = walk.anchors, walk.generators, walk.obstacle
         self.compares_identity, self.watch = walk.compares_identity, walk.watch
         self._facts, self._tensor_names, self._codes = walk.facts, walk.tensor_names, walk.codes
-        self.tensors = self.watch.tensors
+        self.tensors, self.has_odd_tensors = self.watch.tensors, walk.has_odd_tensors
         self._place_tensors()
         self.key = hashlib.blake2b(repr([fact for _, fact in self._facts]).encode()).digest()
         self.positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}

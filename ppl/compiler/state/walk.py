@@ -145,7 +145,7 @@ class Walk:
         self.generators: list[Any] = []
         self.obstacle: str | None = None  # Why no call in this state can be compiled.
         self.doubts = list(seen.doubts)
-        self.compares_identity = False
+        self.compares_identity = self.has_odd_tensors = False
         self.watch = Watch()
         self.tensor_names: list[str] = []
         self.codes: list[types.CodeType] = []
@@ -386,6 +386,7 @@ class Walk:
 
     def _visit_tensor(self, name: str, tensor: Tensor) -> object:
         if not is_plain(tensor):
+            self.has_odd_tensors = True
             return self._identify(tensor)
         self.watch.tensors.append(tensor)
         self.tensor_names.append(name)

@@ -237,8 +237,9 @@ class Step(CompiledFunction):
     def finish(self, started: Evaluation, args: Args, kwargs: Kwargs) -> Any:
         return _Done(self._stepper.complete(started, args, kwargs))
 
+    def begins(self) -> bool:
+        return not self._stepper.step_count
+
     def can_restart(self, has_set_up: bool, has_written: bool) -> bool:
-        # ``start`` stops short of the update. But a native step would not fill an outside ``grad``,
-        # and undoing the step's writes to buffers would undo those of a guide's set-up too.
-        stepper = self._stepper
-        return not (stepper.outside.leaves or (has_written and not stepper.has_run))
+        # ``start`` stops short of the update, but a native step would not fill an outside ``grad``.
+        return not self._stepper.outside.leaves

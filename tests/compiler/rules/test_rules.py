@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -260,15 +261,55 @@ def test_sums_over_rows_and_columns_of_every_width(rows, columns, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("rows", "inner", "columns"), [(128, 400, 40), (67, 77, 53), (301, 9, 70)])
-def test_blocked_products_in_every_layout(rows, inner, columns, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"),
+    [
+        (128, 400, 40),
+        (67, 77, 53),
+        (301, 9, 70),
+        (1001, 130, 11),
+        (5, 100, 7),
+        (700, 200, 2),
+        (16, 16, 19),
+    ],
+)
+def test_blocked_products_in_every_layout(rows, inner, columns, dtype):
     def products(a, b, bias):
         lefts = a, a.T.contiguous().T, torch.cat([a, a], 1)[:, ::2]
         return [torch.addmm(bias, x, y) for x in lefts for y in (b, b.T.contiguous().T)]
 
-    monkeypatch.setattr("ppl.compiler.cpu.products.has_slow_blas", lambda: True)
     shapes = (rows, inner), (inner, columns), (columns,)
     args = [torch.randint(-3, 4, shape).to(dtype) for shape in shapes]
     args[0][-1, -1] = math.inf  # Must spoil its own row alone.
     found = jit(products, strict=True)(*args)
     torch.testing.assert_close(found, products(*args), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("sizes", [(8, 100, 50, 50), (3, 10, 1000, 50), (2, 40, 33, 5)])
+def test_batches_of_products(sizes):
+    def products(a, b):
+        return a @ b, b.mT @ a.mT, a @ b.mT.contiguous().mT, torch.bmm(a, b[:1].expand_as(b))
+
+    batch = sizes[0]
+    args = [torch.randint(-3, 4, (batch, *shape)).float() for shape in (sizes[1:3], sizes[2:])]
+    torch.testing.assert_close(jit(products, strict=True)(*args), products(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions_and_their_gradients(seed):
+    rng = random.Random(seed)
+    dims, is_transposed = 1 + seed % 2, seed % 4 > 1
+    kind = getattr(torch.nn, f"Conv{'Transpose' * is_transposed}{dims}d")
+    kernel, stride, dilation = ([rng.randint(1, most) for _ in range(dims)] for most in (4, 3, 2))
+    extra = {"output_padding": [s - 1 for s in stride]} if is_transposed else {}
+    channels = rng.choice([1, 3, 8]), rng.choice([1, 2, 9])
+    layer = kind(*channels, kernel, stride, seed % 3, dilation=dilation, bias=seed < 8, **extra)
+    layer.double()
+
+    def function(x):
+        x = x.detach().requires_grad_()
+        y = layer(x).tanh()
+        return y.detach(), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    x = torch.randn(rng.choice([8, 11]), channels[0], *[9, 12][:dims], dtype=torch.float64)
+    torch.testing.assert_close(jit(function, strict=True)(x), function(x))
