@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ppl import distributions, nn, poutine, settings
 from ppl.absent import explain_absent_names
 from ppl.poutine import condition, do, markov
+from ppl.poutine.frames import as_tensors
 from ppl.poutine.labels import index_labels
 from ppl.primitives import (
     clear_param_store,
@@ -25,12 +26,14 @@ from ppl.primitives import (
 from ppl.util import set_rng_seed
 
 if TYPE_CHECKING:
+    from ppl.infer.posterior.engines import prior
     from ppl.workflow import fit, load, render_model
 
 __version__ = "0.1.0"
 
 __all__ = [
     "__version__",
+    "as_tensors",
     "clear_param_store",
     "condition",
     "deterministic",
@@ -49,6 +52,7 @@ __all__ = [
     "plate",
     "plate_stack",
     "poutine",
+    "prior",
     "random_module",
     "render_model",
     "sample",
@@ -65,6 +69,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"ppl.{name}")
     if name in ("fit", "load", "render_model"):
         return getattr(importlib.import_module("ppl.workflow"), name)
+    if name == "prior":
+        return importlib.import_module("ppl.infer.posterior.engines").prior
     raise AttributeError(f"module 'ppl' has no attribute {name!r}")
 
 

@@ -17,6 +17,7 @@ from ppl.distributions.masking import parameter_of
 from ppl.params import get_param_store, param_with_module_name
 from ppl.params.names import DIVIDER
 from ppl.params.values import InitialValue
+from ppl.poutine.labels import event_labels
 from ppl.poutine.observations import as_mask, as_observation, as_tensor
 from ppl.poutine.plate_messenger import PlateMessenger
 from ppl.poutine.runtime import InferDict, am_i_wrapped, apply_stack, evaluate, new_message
@@ -50,6 +51,7 @@ def sample(
     obs_mask: Any = None,
     infer: InferDict | None = None,
     missing: Literal["error", "skip"] = "error",
+    labels: Any = None,
     **kwargs: Any,
 ) -> Tensor:
     """Draws the random variable ``name`` from the distribution ``fn``, or observes it.
@@ -63,6 +65,8 @@ def sample(
         site ``f"{name}_unobserved"``, and the result holds both.
     :param infer: options for inference, such as ``{"enumerate": "parallel"}``.
     :param missing: ``"skip"`` leaves the NaN entries of the data out of the density.
+    :param labels: names for the entries of the last event dim, by which results show them; or a
+        dict from event dims to such names.
     """
     if not isinstance(name, str):
         raise TypeError(f"The first argument of ppl.sample is the site's name, but got {name!r}.")
@@ -73,6 +77,10 @@ def sample(
             f"Site {name!r} needs a distribution from ppl.distributions, such as "
             f"dist.Normal(0.0, 1.0), but got {fn!r}."
         )
+    if labels is not None and hasattr(fn, "event_shape"):
+        infer = {**(infer or {}), "_labels": event_labels(name, labels, fn.event_shape)}
+    elif labels is not None:  # Any other function is handed the keywords that it was given.
+        kwargs["labels"] = labels
     if obs is not None:
         obs = as_observation(name, obs, fn)
     if obs_mask is not None:
@@ -95,11 +103,12 @@ def sample(
 
 def _impute(name: str, fn: Any, obs: Any, obs_mask: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     seen = torch.as_tensor(as_mask(name, obs_mask), device=parameter_of(fn).device)
-    infer = kwargs.pop("infer")  # Its options, such as enumeration, are for the latent part.
+    infer = kwargs.pop("infer") or {}  # Its options, such as enumeration, are for the latent part.
+    part = {"_part_of": name, "_labels": infer.get("_labels")}
     with poutine.mask(mask=seen):
-        known = sample(f"{name}_observed", fn, *args, obs=obs, **kwargs)
+        known = sample(f"{name}_observed", fn, *args, obs=obs, infer=part, **kwargs)
     with poutine.mask(mask=~seen):
-        drawn = sample(f"{name}_unobserved", fn, *args, infer=infer, **kwargs)
+        drawn = sample(f"{name}_unobserved", fn, *args, infer=infer | part, **kwargs)
     event_dim = len(fn.event_shape)
     if not drawn.is_floating_point():  # Categories with gaps can only have come as floats.
         known = known.to(drawn.dtype)
@@ -111,7 +120,7 @@ def _impute(name: str, fn: Any, obs: Any, obs_mask: Any, /, *args: Any, **kwargs
             f"with its batch shape {tuple(drawn.shape[: drawn.dim() - event_dim])} and its data of "
             f"shape {tuple(known.shape)}. Give one bool for each event."
         ) from error
-    return deterministic(name, value, event_dim)
+    return deterministic(name, value, event_dim, labels=part["_labels"])
 
 
 def factor(name: str, log_factor: Tensor | float, has_rsample: bool | None = None) -> None:
@@ -125,17 +134,21 @@ def factor(name: str, log_factor: Tensor | float, has_rsample: bool | None = Non
     _record(name, unit, unit.sample(), {"is_auxiliary": True})
 
 
-def deterministic(name: str, value: Tensor, event_dim: int | None = None) -> Tensor:
+def deterministic(
+    name: str, value: Tensor, event_dim: int | None = None, *, labels: Any = None
+) -> Tensor:
     """Records ``value`` in traces and predictions. It adds nothing to the log density.
 
     ``event_dim`` is the number of rightmost dims that belong to no plate; by default, all.
+    ``labels`` name their entries, as for :func:`sample`.
     """
     if not am_i_wrapped():
         return value
     value = torch.as_tensor(value)
     event_dim = value.dim() if event_dim is None else event_dim
     fn = dist.Delta(value, event_dim=event_dim, validate_args=False).mask(False)
-    return _record(name, fn, value, {"_deterministic": True})
+    named = {} if labels is None else {"_labels": event_labels(name, labels, fn.event_shape)}
+    return _record(name, fn, value, {"_deterministic": True, **named})
 
 
 def _record(name: str, fn: object, value: Tensor, infer: InferDict) -> Tensor:
@@ -200,7 +213,7 @@ class plate(PlateMessenger):
     :param subsample: the positions of the minibatch, to use instead of drawing them.
     :param dim: the negative batch dim; by default, the rightmost one that is free.
     :param device: where to put the index.
-    :param labels: a distinct name for each entry, for ``ppl.fit``; it also sets the size.
+    :param labels: a distinct name for each entry, for results; it also sets the size.
     """
 
 

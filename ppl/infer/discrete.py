@@ -12,11 +12,12 @@ from torch import Tensor
 from ppl.distributions import Bernoulli, Categorical, OneHotCategorical, TorchDistribution
 from ppl.infer.enumeration.enum_graph import EnumGraph, SiteInBranch
 from ppl.infer.enumeration.marginalize import split_model
-from ppl.infer.tracing.draws import Given
+from ppl.infer.tracing.draws import Given, Unscored
 from ppl.infer.tracing.runner import Model, Runner, infer_plate_nesting, rehearsal
 from ppl.infer.tracing.sites import plate_shape, unwrap
 from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
+from ppl.poutine.messenger import block_messengers
 from ppl.poutine.runtime import get_plates
 from ppl.util import user_stacklevel
 
@@ -59,7 +60,7 @@ def infer_discrete(
             nesting = infer_plate_nesting(model, None, args, kwargs)
         else:
             nesting = max([-1 - first_available_dim, *(-(f.dim or 0) for f in get_plates())])
-        with rehearsal() as staged:
+        with block_messengers(lambda x: isinstance(x, Unscored)), rehearsal() as staged:
             program = Runner(staged(model), None, args, kwargs, nesting)
             graph = EnumGraph(program.branches(share_minibatch=True, audit=True), nesting)
         if strict_enumeration_warning and not graph.summed:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from ppl import poutine, primitives
 from ppl.common.messages import did_you_mean, listing, nearest
-from ppl.distributions.masking import masked_log_prob
+from ppl.infer.posterior.likelihood import pointwise, row_wise
 from ppl.infer.posterior.matching import FittedLabels, UseDraw, is_computed, is_reparameterized
 from ppl.infer.posterior.structure import LabelledDraws
-from ppl.infer.tracing.draws import Given, Values, map_draws
+from ppl.infer.tracing.draws import Given, Unscored, Values, map_draws
+from ppl.infer.tracing.scoring import log_density
 from ppl.infer.tracing.sites import plate_depth
 from ppl.poutine.messenger import unwrap
 from ppl.poutine.observations import as_tensor
@@ -113,8 +114,8 @@ class Predictive(nn.Module):
     :param num_samples: the number of draws; ``posterior_samples`` sets it if given.
     :param return_sites: the names to return, ``"_RETURN"`` being the model's result. By default,
         every site that ``posterior_samples`` does not fix; None gives all sites.
-    :param parallel: whether to run all draws at once. The model needs no change for that, and
-        the results have the same shapes and distribution.
+    :param parallel: runs many draws at once even if the model has side effects. Without any, it
+        does so anyway. The model needs no change for that.
     """
 
     _labels: FittedLabels = MappingProxyType({})
@@ -154,7 +155,7 @@ class Predictive(nn.Module):
         """
 
         def run(draw: Values) -> Values:
-            with poutine.mask(mask=False):  # Tells models that densities are not needed.
+            with Unscored():
                 return self._select(self._trace(draw, args, kwargs))
 
         draws, count = self.posterior_samples, self.num_samples
@@ -285,14 +286,10 @@ def _not_vectorised(finding: str) -> str:
     )
 
 
-def _log_prob(site: Message) -> Tensor:
-    return masked_log_prob(site["fn"], site["value"], site["mask"], *site["args"], **site["kwargs"])
-
-
 def _check_draw(batched: Trace, single: Trace, index: int, count: int) -> None:
     """Checks that draw ``index`` of ``batched`` is what a run of that draw alone gives."""
     for name, site in _sites(single).items():
-        measure = (lambda s: s["value"]) if site["infer"].get("_deterministic") else _log_prob
+        measure = (lambda s: s["value"]) if site["infer"].get("_deterministic") else log_density
         expected, actual = measure(site), measure(batched.nodes[name])
         if actual.numel() == count * expected.numel() and actual.dim() > expected.dim():
             actual = actual.reshape(count, *expected.shape)[index]
@@ -314,40 +311,43 @@ def log_likelihood(
     """The log density of each observation under each posterior draw, by site name.
 
     Each result has shape ``(draws, *batch shape)``. Masked entries are 0, and no scale is
-    applied. A plate with a ``subsample_size`` covers all its rows. The other arguments go to the
-    model.
+    applied. A plate with a ``subsample_size`` covers all its rows. An enumerated site in a plate is
+    summed out, unless it has draws. The other arguments go to the model.
     """
-    draws, count = _as_draws(posterior_samples)
+    (draws, count), labels = _as_draws(posterior_samples), _labels_of(posterior_samples)
+    first = {name: values[0].clone() for name, values in draws.items()}
 
     def trace(draw: Values) -> Trace:
-        return _trace_draw(model, draw, _labels_of(posterior_samples), args, kwargs, keep_data=True)
+        return _trace_draw(model, draw, labels, args, kwargs, keep_data=True)
 
     def run(draw: Values) -> Values:
-        result = {}
-        for name, site in _sites(trace(draw | rows)).items():
-            if not site["is_observed"] and name not in draw:
-                raise ValueError(
-                    f"Site {name!r} has neither data nor posterior draws. Pass its data to the "
-                    "model, or add its draws; infer_discrete gives those of an enumerated site."
-                )
-            derived = site["infer"].get("_deterministic") or is_reparameterized(site)
-            if site["is_observed"] and not derived:
-                result[name] = _log_prob(site)
-        return result
+        use_draw = UseDraw(draw | rows, labels, set(), keep_data=True)
+        use_draw.nesting = nesting if summed else None
+        return pointwise(use_draw(model), args, kwargs, summed, nesting)
 
     with torch.no_grad():
-        rows = _common_rows(trace, {name: values[0].clone() for name, values in draws.items()})
-        return map_draws(run, draws, count or 1, parallel=parallel, label="scoring")
+        rows, probe = _common_rows(trace, first)
+    sites = _sites(probe)
+    summed = [name for name, site in sites.items() if not (site["is_observed"] or name in draws)]
+    for name in summed:
+        if not (row_wise(sites[name]) and sites[name]["infer"].get("enumerate")):
+            raise ValueError(
+                f"Site {name!r} has neither data nor posterior draws. Pass its data to the "
+                "model, or add its draws; infer_discrete gives those of an enumerated site."
+            )
+    nesting = plate_depth(sites.values())
+    return map_draws(run, draws, count or 1, parallel=parallel, label="scoring")
 
 
-def _common_rows(trace: Callable[[Values], Trace], draw: Values) -> Values:
+def _common_rows(trace: Callable[[Values], Trace], draw: Values) -> tuple[Values, Trace]:
     """Rows for the plates that pick theirs at random, so that a column is one observation."""
-    plates = {name: site for name, site in _random_plates(trace(draw)).items() if name not in draw}
+    probe = trace(draw)
+    plates = {name: site for name, site in _random_plates(probe).items() if name not in draw}
     whole = {n: torch.arange(s["fn"].size, device=s["value"].device) for n, s in plates.items()}
     # A model that is handed its batch uses the plate only to scale. All rows then fail to
     # broadcast against that batch, unless it has one row.
     if plates and all(len(site["value"]) > 1 for site in plates.values()):
         with suppress(ValueError, RuntimeError):
             trace(draw | whole).compute_log_prob()
-            return whole
-    return {name: site["value"] for name, site in plates.items()}
+            return whole, probe
+    return {name: site["value"] for name, site in plates.items()}, probe

@@ -1,12 +1,16 @@
 """Names for the entries of a plate, and the way from a column of such names to indices."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ppl.common.columns import declared_categories, entries_of, is_missing
 
 __all__ = ["index_labels"]
 
@@ -16,16 +20,23 @@ Labels = tuple[Hashable, ...]
 def index_labels(column: Iterable[Any], known: Iterable[Any] = ()) -> tuple[Tensor, list[Any]]:
     """Returns ``(index, labels)``, such that ``labels[index[i]]`` is entry ``i`` of ``column``.
 
-    ``labels`` starts with ``known``, and goes on with the column's other labels, sorted if they
-    can be. Pass it to ``ppl.plate(name, labels=labels)``. A missing entry is an error.
+    ``labels`` starts with ``known``, and goes on with the column's other labels: in the declared
+    order of a categorical column, and else sorted if they can be. An ordered one keeps its unused
+    categories too. Pass it to ``ppl.plate(name, labels=labels)``. A missing entry is an error.
     """
-    values, labels = _entries(column, "The column"), list(as_labels(known, "known"))
-    taken = set(labels)
-    new: list[Any] = [value for value in dict.fromkeys(values) if value not in taken]
-    try:
-        labels += sorted(new)
-    except TypeError:
-        labels += new
+    return index_column(column, known, "The column")
+
+
+def index_column(column: Any, known: Iterable[Any], owner: str) -> tuple[Tensor, list[Any]]:
+    values, labels = _entries(column, owner), list(as_labels(known, "known"))
+    present: dict[Any, None] = dict.fromkeys(values)
+    if declared := declared_categories(column):
+        found = [x for x in map(_plain, declared.labels) if declared.is_ordered or x in present]
+    else:
+        found = list(present)
+        with suppress(TypeError):
+            found = sorted(found)
+    labels = list(dict.fromkeys([*labels, *found]))
     return positions(values, tuple(labels), "The list"), labels
 
 
@@ -54,16 +65,15 @@ def positions(column: Iterable[Any], labels: Labels, owner: str) -> Tensor:
 
 
 def _entries(column: Any, owner: str) -> list[Hashable]:
-    is_sequence = isinstance(column, Iterable) and getattr(column, "ndim", 1) == 1
+    items = entries_of(column)
+    is_sequence = isinstance(items, Iterable) and getattr(column, "ndim", 1) == 1
     if not is_sequence or isinstance(column, str | bytes | set | frozenset):
         raise TypeError(
             f"{owner} needs labels in order, such as a list of names, but got a "
             f"{type(column).__name__} that is not such a sequence."
         )
-    # An array's own tolist() would turn dates into integers.
-    items = column.tolist() if isinstance(column, Tensor) else column
     values = [_plain(item) for item in items]
-    if gaps := [index for index, value in enumerate(values) if _is_missing(value)]:
+    if gaps := [index for index, value in enumerate(values) if is_missing(value)]:
         raise ValueError(
             f"{owner} has {len(gaps)} missing labels, the first at position {gaps[0]}. Drop those "
             "rows, or give them a label such as 'unknown'."
@@ -72,12 +82,69 @@ def _entries(column: Any, owner: str) -> list[Hashable]:
 
 
 def _plain(item: Any) -> Any:
-    if isinstance(item, np.datetime64):
-        return item.astype("datetime64[us]").item()
+    if isinstance(item, np.datetime64 | np.timedelta64):
+        return item.astype(f"{item.dtype.kind}8[us]").item()
     if hasattr(item, "to_pydatetime"):
         return item.to_pydatetime()
+    if hasattr(item, "to_pytimedelta"):
+        return item.to_pytimedelta()
     return item.item() if isinstance(item, np.generic | Tensor) else item
 
 
-def _is_missing(value: object) -> bool:
-    return value is None or type(value).__name__ == "NAType" or value != value
+@dataclass(frozen=True, eq=False)
+class SavedLabel:
+    """Stands for a label of any type that a file cannot hold, and equals those that look alike."""
+
+    kind: str
+    code: str  # Its repr.
+    text: str
+
+    @classmethod
+    def of(cls, label: object) -> "SavedLabel":
+        if isinstance(label, cls):
+            return label
+        return cls(type(label).__name__, repr(label), str(label))
+
+    def __eq__(self, other: object) -> bool:
+        return (self.kind, self.code) == astuple(SavedLabel.of(other))[:2]
+
+    def __hash__(self) -> int:
+        return hash(self.code)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return self.code
+
+
+def rows_among(labels: Labels, fitted: Labels) -> list[int]:
+    """The position in ``fitted`` of each of ``labels``, or -1."""
+    row = {label: position for position, label in enumerate(fitted)}
+    rows = [row.get(label, -1) for label in labels]
+    if -1 in rows:  # A saved label cannot have the hash of what it stands for.
+        alike = {repr(label): position for position, label in enumerate(fitted)}
+        for position, label in enumerate(labels):
+            if (found := alike.get(repr(label))) is not None and fitted[found] == label:
+                rows[position] = found
+    return rows
+
+
+def as_texts(labels: Iterable[Any]) -> list[str]:
+    """The labels as they print, or as they are written in code if some would print alike."""
+    texts = list(map(str, labels := list(labels)))
+    return texts if len(set(texts)) == len(texts) else list(map(repr, labels))
+
+
+def event_labels(name: str, labels: Any, shape: Sequence[int]) -> dict[int, Labels]:
+    """The labels of some of the dims in ``shape``, by negative dim. A sequence is for the last."""
+    found = {}
+    for dim, given in labels.items() if isinstance(labels, Mapping) else [(-1, labels)]:
+        values = as_labels(given, f"Site {name!r}")
+        if dim not in range(-len(shape), len(shape)) or shape[dim] != len(values):
+            raise ValueError(
+                f"Site {name!r} got {len(values)} labels for dim {dim!r} of its event, which has "
+                f"shape {tuple(shape)}. Give one for each entry, and a plate's to the plate."
+            )
+        found[dim % len(shape) - len(shape)] = values
+    return found

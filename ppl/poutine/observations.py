@@ -1,21 +1,28 @@
 """Data as users hold it: arrays, series, lists and numbers, perhaps with gaps."""
 
 import re
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ppl import distributions as dist
+from ppl.common.columns import declared_categories, entries_of, is_missing, spells_number
 from ppl.distributions.masking import parameter_of
 
 Mask = Tensor | bool | None
 
+#: The indices that ``ppl.as_tensors`` made of labels whose order means nothing.
+UNORDERED_CODES = WeakIdKeyDictionary()
+
 ONE_DTYPE = (
     "Give the data and the parameters one dtype: NumPy and pandas hold float64, and torch's "
-    "default is float32. Convert the data with .float(), or call torch.set_default_dtype() first."
+    "default is float32. Convert the data with ppl.as_tensors or .float(), or call "
+    "torch.set_default_dtype() first."
 )
 
 
@@ -26,6 +33,8 @@ def is_dtype_error(error: BaseException) -> bool:
 
 def as_observation(name: str, data: Any, fn: object) -> Any:
     """Returns ``data`` as a tensor that ``fn`` can score. A float tensor is never changed."""
+    if dist.OrderedLogistic in type(_innermost(fn)).__mro__:  # Quicker than isinstance() here.
+        _check_order(name, data)
     if isinstance(data, Tensor):
         if data.is_floating_point() or data.is_complex() or not isinstance(fn, Distribution):
             return data
@@ -42,7 +51,7 @@ def as_observation(name: str, data: Any, fn: object) -> Any:
             raise _not_numeric(name, data)
         return data  # A user's own distribution may be over objects of any kind.
     tensor, like, kind = as_tensor(name, data), parameter_of(fn), _kind(fn)
-    if kind in ("count", "float") and _spells_numbers(_labels_of(data)):
+    if kind in ("count", "float") and any(map(spells_number, _labels_of(data) or ())):
         raise TypeError(
             f"The data for {name!r} are labels that spell numbers, and would be scored by their "
             "position among the categories. Use pandas.to_numeric, or pass .cat.codes."
@@ -72,35 +81,43 @@ def as_tensor(name: str, data: Any) -> Tensor:
 def _as_array(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.filled(data.astype(float), np.nan)
-    if (labels := _labels_of(data)) is not None:
-        codes = np.asarray(labels.codes)  # Labels have no value but their position.
-        return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
+    if (labels := _labels_of(data)) is not None:  # Labels have no value but their position.
+        code = {label: position for position, label in enumerate(labels)}
+        return np.array([np.nan if is_missing(x) else code[x] for x in entries_of(data)])
     return np.asarray(data)
 
 
-def _labels_of(data: Any) -> Any:
-    """The pandas ``Categorical`` in ``data``, if it has one whose categories are not numbers."""
-    inner = getattr(data, "array", data)  # A Series or an Index wraps it.
-    is_labels = hasattr(type(inner), "codes") and inner.categories.dtype.kind not in "biuf"
-    return inner if is_labels else None
+def _labels_of(data: Any) -> list[Any] | None:
+    """The declared categories of ``data``, if it has some that are not numbers."""
+    declared = declared_categories(data)
+    is_labels = declared and not all(isinstance(x, Real | np.bool_) for x in declared.labels)
+    return declared.labels if declared and is_labels else None
 
 
-def _spells_numbers(labels: Any) -> bool:
-    categories = () if labels is None else labels.categories
-    return any(re.fullmatch(r"\s*[-+]?\d*[.,]?\d+\s*", str(label)) for label in categories)
+def _check_order(name: str, data: object) -> None:
+    if isinstance(data, Tensor):
+        is_unordered = data in UNORDERED_CODES
+    else:
+        declared = declared_categories(data)
+        is_unordered = bool(declared and _labels_of(data) and not declared.is_ordered)
+    if is_unordered:
+        raise ValueError(
+            f"Site {name!r} is ordinal, but its data are categories without an order. Declare it, "
+            "as in pandas.Categorical(column, levels, ordered=True) or polars.Enum(levels)."
+        )
 
 
 def _as_number(item: Any) -> float:
     if isinstance(item, str | bytes):
         raise TypeError(f"{item!r} is text")
-    return np.nan if item is None or type(item).__name__ == "NAType" else float(item)
+    return np.nan if is_missing(item) else float(item)
 
 
 def _not_numeric(name: str, data: object) -> TypeError:
     dtype = f" of dtype {data.dtype}" if hasattr(data, "dtype") else ""
     return TypeError(
         f"The data for {name!r} is a {type(data).__name__}{dtype} that is not a rectangular array "
-        "of numbers. Pad ragged rows, and turn labels into codes, as with .astype('category')."
+        "of numbers. Pad ragged rows, and turn labels into indices with ppl.as_tensors."
     )
 
 

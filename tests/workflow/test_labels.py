@@ -96,9 +96,9 @@ def test_plates_without_labels():
     x, y = torch.zeros(3), torch.tensor([5.0, -5.0, 9.0])
     result = fit(model, x, y)
     assert torch.allclose(result.predict(x.clone())["z"].mean(0), y, atol=0.05)
-    assert (result.predict(torch.zeros(4))["z"].std(0) > 9).all()
-    with pytest.warns(UserWarning, match="taken as new rows"):
-        assert (result.predict(x + 1)["z"].std(0) > 9).all()
+    for other in (torch.zeros(4), x + 1):
+        with pytest.warns(UserWarning, match="taken as new rows.*labels="):
+            assert (result.predict(other)["z"].std(0) > 9).all()
     with pytest.raises(ValueError, match=r"'groups', which now has 3.*labels="):
         result.predict(x, groups=3)
 

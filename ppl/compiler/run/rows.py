@@ -78,5 +78,5 @@ def call_watched(fn: Callable[..., _Result], *args: Any) -> tuple[_Result, bool]
     before, observation = versions(), Observation()
     with observation.watching():
         result = fn(*args)
-    is_same = versions() == before and snapshot.change() is None
+    is_same = versions() == before and snapshot.change() is None and snapshot.obstacle is None
     return result, is_same and snapshot.doubt_about(observation) is None

@@ -25,7 +25,8 @@ from ppl.infer.posterior import arviz_export
 from ppl.infer.posterior.engines import from_chains
 from ppl.infer.posterior.matching import FittedLabels
 from ppl.infer.posterior.result import Posterior
-from ppl.infer.posterior.structure import LabelledDraws, Model
+from ppl.infer.posterior.structure import LabelledDraws, Model, Structure
+from ppl.poutine.frames import naming_unconverted
 from ppl.util import user_stacklevel
 
 __all__ = ["MCMC"]
@@ -115,7 +116,7 @@ class MCMC:
         )
         together = ranks.together if self._distributed else nullcontext
         with poutine.block(), torch.inference_mode(False):  # Which would hide the gradient.
-            with together():
+            with together(), naming_unconverted(getattr(self.kernel, "model", None), args, kwargs):
                 run = self._start(plan)
             if self._distributed:
                 _check_same_plan(plan)
@@ -185,12 +186,19 @@ class MCMC:
         stats = self.get_sample_stats(group_by_chain=True)
         return from_chains(model, samples, stats, self._args, self._kwargs)
 
-    def to_arviz(self) -> Any:
-        """The draws and their statistics for ArviZ, with predictions and log likelihoods."""
+    def to_arviz(
+        self, num_samples: int | None = None, groups: Collection[str] | None = None
+    ) -> Any:
+        """The draws, by default all, for ArviZ; see :meth:`Posterior.to_arviz`."""
         samples = self.get_samples(group_by_chain=True)
-        model = self._model_of(samples)
-        stats = self.get_sample_stats(group_by_chain=True)
-        return arviz_export.to_arviz(model, samples, self._args, self._kwargs, stats)
+        if self._model_of(samples) is None:
+            found = {"posterior": samples, "sample_stats": self.get_sample_stats(True)}
+            wanted = [name for name in arviz_export.chosen_groups(groups) if name in found]
+            chosen = {name: arviz_export.thinned(found[name], num_samples) for name in wanted}
+            return arviz_export.convert(chosen, Structure({}, {}))
+        everything = max(self.num_chains * self.num_samples, 1)
+        count = everything if num_samples is None else num_samples
+        return self.posterior()._export((), {}, count, groups, None)
 
     def _model_of(self, samples: Mapping[str, Tensor]) -> Model | None:
         """The model, unless it would draw sites that were not saved from their priors."""

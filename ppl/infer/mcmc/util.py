@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from ppl.infer.density.problem import (
     model_problem,
     without_placeholders,
 )
-from ppl.infer.mcmc.checks import entry_name
+from ppl.infer.posterior.summary import PlainTable
 from ppl.infer.tracing.runner import Model
 from ppl.ops import stats
 from ppl.poutine.trace_struct import Trace
@@ -97,17 +96,7 @@ def summary(samples: Params, prob: float = 0.9, group_by_chain: bool = True) -> 
 
 def print_summary(samples: Params, prob: float = 0.9, group_by_chain: bool = True) -> None:
     """Prints :func:`summary`, with a row for each entry of each site."""
-    rows: list[list[str]] = []
-    for name, columns in summary(samples, prob, group_by_chain).items():
-        rows = rows or [["", *columns]]
-        for index in np.ndindex(*columns["mean"].shape):
-            cells = (f"{column[index].item():.2f}" for column in columns.values())
-            rows.append([entry_name(name, index), *cells])
-    width = max((len(row[0]) for row in rows), default=0)
-    print()
-    for label, *numbers in rows:
-        print(label.rjust(max(width, 10)), *(number.rjust(9) for number in numbers))
-    print()
+    print(f"\n{PlainTable(summary(samples, prob, group_by_chain))}\n")
 
 
 def select_samples(

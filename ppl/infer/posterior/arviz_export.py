@@ -1,87 +1,67 @@
 """Posterior draws in ArviZ's format: ``InferenceData`` up to ArviZ 0.23, a ``DataTree`` from 1."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ppl import poutine
+from ppl.common.messages import check_count, did_you_mean
 from ppl.common.optional import import_extra
-from ppl.infer.posterior.structure import (
-    Model,
-    Redraw,
-    Structure,
-    WholePlates,
-    trace_at,
-    value_sites,
-    with_discrete_posterior,
-)
-from ppl.infer.tracing.draws import Values, map_draws
-from ppl.infer.tracing.scoring import log_density
+from ppl.infer.posterior.structure import Structure
+from ppl.poutine.labels import Labels, as_texts
 
-Groups = dict[str, dict[str, Tensor]]
+Group = Mapping[str, Tensor]
+
+_GROUPS = ("posterior", "sample_stats", "posterior_predictive", "log_likelihood", "observed_data")
 
 
-def to_arviz(
-    model: Model | None,
-    posterior: Mapping[str, Tensor],
-    args: tuple = (),
-    kwargs: Mapping[str, Any] | None = None,
-    sample_stats: Mapping[str, Tensor] | None = None,
-) -> Any:
-    """Exports draws shaped ``(chains, draws, *site shape)``, with all that ``model`` adds to them.
-
-    That is deterministic sites, enumerated ones, predictive draws, the pointwise log likelihood,
-    the data, and the names and labels of plates. Without a model there are only the draws.
-    """
-    import_extra("arviz", "arviz")
-    groups = {"posterior": dict(posterior), "sample_stats": dict(sample_stats or {})}
-    if model is None:
-        return convert(groups, Structure({}, {}))
-    if not posterior:
-        raise ValueError("There are no posterior draws to export: the model has no latent site.")
-    derived, structure = _derive(WholePlates()(model), posterior, args, dict(kwargs or {}))
-    return convert(groups | derived, structure)
+def chosen_groups(groups: Collection[str] | None) -> list[str]:
+    """Checks a choice of groups; None is all. Those of a prior go by either name."""
+    import_extra("arviz", "arviz")  # Before any long work.
+    names = _GROUPS if groups is None else [groups] if isinstance(groups, str) else groups
+    chosen = [name.replace("prior", "posterior") for name in names]
+    if unknown := [name for name in chosen if name not in _GROUPS]:
+        raise ValueError(
+            f"There is no group {unknown[0]!r} to export.{did_you_mean(unknown[0], _GROUPS)} "
+            f"Choose from {list(_GROUPS)}."
+        )
+    return chosen
 
 
-def _derive(
-    model: Model, posterior: Mapping[str, Tensor], args: tuple, kwargs: dict[str, Any]
-) -> tuple[Groups, Structure]:
-    lead = next(iter(posterior.values())).shape[:2]
-    draws = {name: values.flatten(0, 1) for name, values in posterior.items()}
-    with poutine.block():
-        first = trace_at(model, {name: values[0] for name, values in draws.items()}, args, kwargs)
-    structure = Structure.of(first)
-    observed = structure.names("observed")
-    lacks_discrete = any(name not in draws for name in structure.names("discrete"))
-
-    def run(draw: Values) -> Values:
-        complete = with_discrete_posterior(model, draw) if lacks_discrete else model
-        sites = value_sites(trace_at(complete, draw, args, kwargs))
-        latents = {name: sites[name]["value"] for name in structure.names("latent", "discrete")}
-        result = {f"posterior/{name}": value for name, value in latents.items()}
-        result |= {f"posterior/{n}": sites[n]["value"] for n in structure.names("deterministic")}
-        for name in observed or structure.names("factor"):
-            result[f"log_likelihood/{name}"] = log_density(sites[name])
-        if observed:
-            again = trace_at(Redraw()(model), latents, args, kwargs).nodes
-            result |= {f"posterior_predictive/{name}": again[name]["value"] for name in observed}
-        return result
-
-    with poutine.block():
-        stacked = map_draws(run, draws, lead.numel(), label="exporting")
-    groups: Groups = {"observed_data": {name: first.nodes[name]["value"] for name in observed}}
-    for key, values in stacked.items():
-        group, _, name = key.partition("/")
-        groups.setdefault(group, {})[name] = values.unflatten(0, lead)
-    return groups, structure
+def thinned(group: Group, count: int | None) -> Group:
+    """About ``count`` draws in all, evenly spread over each chain."""
+    if count is None or not group:
+        return group
+    check_count("num_samples", count, 1)
+    chains, length = next(iter(group.values())).shape[:2]
+    if (each := math.ceil(count / chains)) >= length:
+        return group
+    rows = torch.arange(each, device="cpu") * length // each
+    return {name: values[:, rows] for name, values in group.items()}
 
 
-def convert(groups: Groups, structure: Structure) -> Any:
+def convert(groups: Mapping[str, Group], structure: Structure) -> Any:
     """Builds ArviZ's object. All groups but the observed data start with chains and draws."""
     arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
-    taken = {"chain", "draw", *(name for group in groups.values() for name in group)}
+    is_tree = int(arviz.__version__.partition(".")[0]) >= 1
+    spelling, taken = dict[tuple[str, str], str](), {"chain", "draw"}
+
+    def spelt(kind: str, name: str) -> str:
+        """Variables and dims share one space of names, which in a tree may hold no slash."""
+        if (kind, name) not in spelling:
+            text = name.replace("/", "_") if is_tree else name
+            while text in taken:
+                text += "_"
+            spelling[kind, name] = text
+            taken.add(text)
+        return spelling[kind, name]
+
+    for name in sorted({name for x in groups.values() for name in x}, key=lambda x: ("/" in x, x)):
+        spelt("site", name)
     datasets = {}
     for group, tensors in groups.items():
         lead = () if group == "observed_data" else ("chain", "draw")
@@ -89,27 +69,21 @@ def convert(groups: Groups, structure: Structure) -> Any:
         for name, tensor in tensors.items():
             array = tensor.detach().cpu().numpy()
             coords |= {dim: np.arange(size) for dim, size in zip(lead, array.shape, strict=False)}
-            site = None if group == "sample_stats" else structure.sites.get(name)
-            dims, padding = [], []
-            for axis, size in enumerate(array.shape[len(lead) :]):
-                plate = site.plates[axis] if site and axis < len(site.plates) else None
-                if plate is None and size == 1 and site and any(site.plates[:axis]):
-                    padding.append(len(lead) + axis)  # The room left for another plate.
-                elif plate is None or structure.plates[plate].size != size:
-                    dims.append(f"{name}_dim_{axis}")
-                    coords[dims[-1]] = np.arange(size)
-                else:
-                    dims.append(f"{plate}_" if plate in taken else plate)
-                    coords[dims[-1]] = _coordinate(structure.labels(plate) or range(size))
-            variables[name] = (*lead, *dims), array.squeeze(tuple(padding))
+            layout = Structure({}, {}) if group == "sample_stats" else structure
+            axes = {
+                spelt("dim", plate or f"{name}_dim_{axis}"): _coordinate(labels)
+                for axis, (plate, labels) in layout.axes(name, array.shape[len(lead) :]).items()
+            }
+            coords |= axes
+            shape = *array.shape[: len(lead)], *map(len, axes.values())
+            variables[spelt("site", name)] = (*lead, *axes), array.reshape(shape)
         if variables:
             datasets[group] = xarray.Dataset(variables, coords, {"inference_library": "ppl"})
-    if int(arviz.__version__.partition(".")[0]) >= 1:
-        return xarray.DataTree.from_dict(datasets)
-    return arviz.InferenceData(**datasets)
+    return xarray.DataTree.from_dict(datasets) if is_tree else arviz.InferenceData(**datasets)
 
 
-def _coordinate(labels: Any) -> list[Any]:
+def _coordinate(labels: Labels) -> list[Any]:
     """Xarray takes labels of one scalar type; a tuple would become a dim."""
-    kinds = set(map(type, labels))
-    return list(labels) if len(kinds) == 1 and kinds != {tuple} else list(map(str, labels))
+    is_uniform = len(set(map(type, labels))) == 1
+    is_plain = is_uniform and isinstance(labels[0], str | int | float | date | timedelta)
+    return list(labels) if is_plain else as_texts(labels)

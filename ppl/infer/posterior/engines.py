@@ -1,4 +1,4 @@
-"""The ways to a :class:`Posterior`: from a guide, from chains and from a file."""
+"""The ways to a :class:`Posterior`: from a guide, from chains, from the prior and from a file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,13 +25,9 @@ from ppl.poutine.messenger import unwrap
 
 def from_guide(model: Model, guide: Model, args: tuple, kwargs: dict[str, Any]) -> Posterior:
     """Takes all the draws at once, so that the guide is free to be trained further."""
-
-    def draw(_: Values) -> Values:
-        sites = value_sites(trace_at(WholePlates()(guide), {}, args, kwargs))
-        return {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
-
     with poutine.block(), torch.no_grad():
-        first = draw({})
+        sites = value_sites(trace_at(WholePlates()(guide), {}, args, kwargs))
+        first = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
         source = _source(model, first, args, kwargs, "a guide that SVI fitted")
         structure = source.record.structure
         for plate, labels in getattr(unwrap(guide), "fitted_labels", {}).items():
@@ -42,11 +38,7 @@ def from_guide(model: Model, guide: Model, args: tuple, kwargs: dict[str, Any]) 
                 )
         names = [name for name in structure.names("latent", "discrete") if name in first]
         count = source.affordable_draws()
-        draws = map_draws(
-            lambda x: {name: value for name, value in draw(x).items() if name in names},
-            {},
-            count,
-        )
+        draws = _draws_of(guide, names, count, args, kwargs)
     source.adopt_draws(draws, count)
     return Posterior(source)
 
@@ -67,12 +59,40 @@ def from_chains(
     return Posterior(source)
 
 
+def prior(model: Model, /, *args: Any, **kwargs: Any) -> Posterior:
+    """Draws from the prior of ``model(*args, **kwargs)``, with the methods of a fitted result.
+
+    Pass the data too, and ``plot_predictive()`` shows them among data sets that the prior expects.
+
+    >>> def model(y=None):
+    ...     level = ppl.sample("level", dist.Normal(0.0, 3.0))
+    ...     ppl.sample("y", dist.Normal(level, 4.0), obs=y)
+    >>> round(ppl.prior(model, torch.tensor(40.0)).predict()["y"].std().item())
+    5
+    """
+    with Workspace(None).active():  # Its parameters stay out of the store.
+        source = _source(model, {}, args, kwargs, "the prior")
+        source.record.is_prior, names = True, source.record.structure.names("latent", "discrete")
+        count = source.affordable_draws()
+        draws = _draws_of(model, names, count, args, kwargs)
+    source.adopt_draws(draws, count)
+    return Posterior(source)
+
+
 def from_file(model: Model, fields: dict[str, Any], workspace: Workspace) -> Posterior:
     """Takes what ``storage.read`` gives."""
     workspace.borrows = True
     source = Source(model, workspace)
     source.record = PosteriorRecord(**fields)
     return Posterior(source)
+
+
+def _draws_of(program: Model, names: list[str], count: int, args: tuple, kwargs: Values) -> Values:
+    def draw(_: Values) -> Values:
+        sites = trace_at(WholePlates()(program), {}, args, kwargs).nodes
+        return {name: sites[name]["value"] for name in names}
+
+    return map_draws(draw, {}, count, label="drawing")
 
 
 def _source(

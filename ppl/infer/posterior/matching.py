@@ -10,7 +10,7 @@ from ppl.infer.posterior.structure import row_labels
 from ppl.infer.tracing.draws import Values
 from ppl.infer.tracing.sites import split_mask, unwrap
 from ppl.poutine.indep_messenger import CondIndepStackFrame
-from ppl.poutine.labels import Labels
+from ppl.poutine.labels import Labels, SavedLabel, rows_among
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_factor, site_is_subsample
@@ -35,6 +35,9 @@ class UseDraw(Messenger):
     :param keep_data: makes observed sites ignore the draw.
     """
 
+    #: The number of dims for plates, if enumeration may add others to their left.
+    nesting: int | None = None
+
     def __init__(
         self,
         draw: Values,
@@ -47,6 +50,8 @@ class UseDraw(Messenger):
         self._agreed, self._keep_data = set(agreed), keep_data
         self._indices: dict[str, Message] = {}
         self._latest_was_given = False
+        #: The sites that have had rows for which the draw held nothing.
+        self.extended: set[str] = set()
 
     def _pyro_sample(self, msg: Message) -> None:
         name, given = msg["name"], msg["name"] in self._draw
@@ -70,6 +75,14 @@ class UseDraw(Messenger):
             self._indices[msg["name"]] = msg
 
     def _matched(self, value: Tensor, msg: Message) -> Tensor:
+        value, is_known = self._rows_of(value, msg)
+        if is_known is None:
+            return value
+        self.extended.add(msg["name"])
+        return torch.where(is_known, value, _prior_draw(msg))
+
+    def _rows_of(self, value: Tensor, msg: Message) -> tuple[Tensor, Tensor | None]:
+        """``value`` for the present rows, and which entries are known unless all are."""
         fn, is_known = msg["fn"], None
         for frame in (frame for frame in msg["cond_indep_stack"] if frame.vectorized):
             dim = frame.dim - len(fn.event_shape)
@@ -86,12 +99,13 @@ class UseDraw(Messenger):
                     is_known, rows = found if is_known is None else is_known & found, rows.relu()
             if rows is not None:
                 value = value.index_select(dim, rows.to(value.device))
-        shape = fn.batch_shape + fn.event_shape
+        enumerated = 0 if self.nesting is None else max(len(fn.batch_shape) - self.nesting, 0)
+        shape = fn.batch_shape[enumerated:] + fn.event_shape
         if _without_leading_ones(value.shape) == _without_leading_ones(shape):
             value = value.reshape(shape)
         elif not (msg["is_observed"] and value.shape == msg["value"].shape):
             raise ValueError(self._explain_shape(msg["name"], tuple(shape)))
-        return value if is_known is None else torch.where(is_known, value, _prior_draw(msg))
+        return value, is_known
 
     def _rows_by_label(
         self, msg: Message, frame: CondIndepStackFrame, held: int
@@ -113,13 +127,13 @@ class UseDraw(Messenger):
                 f"of site {msg['name']!r} cannot be matched. Give it labels= in both."
             )
         elif labels is not None and fitted is not None and labels != fitted and held == len(fitted):
-            if labels and fitted and not {*map(type, labels)} & {*map(type, fitted)}:
+            rows = rows_among(row_labels(index) or (), fitted)
+            if labels and fitted and max(rows) < 0 and _kinds(labels).isdisjoint(_kinds(fitted)):
                 self._doubts.add(
                     f"Plate {name!r} was fitted with labels like {fitted[0]!r}, but now has "
                     f"labels of another type, like {labels[0]!r}. Convert any that are the same."
                 )
-            row = {label: position for position, label in enumerate(fitted)}
-            return [row.get(label, -1) for label in row_labels(index) or ()]
+            return rows
         return None
 
     def _rows_by_position(
@@ -146,6 +160,10 @@ class UseDraw(Messenger):
             "latent for each row holds only for the rows that it was fitted to: to draw it afresh, "
             "leave it out of the posterior samples, or hide it in the guide with poutine.block."
         )
+
+
+def _kinds(labels: Labels) -> set[str]:
+    return {x.kind if isinstance(x, SavedLabel) else type(x).__name__ for x in labels}
 
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

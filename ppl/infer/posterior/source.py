@@ -56,12 +56,25 @@ class Source:
         if self.data is not None:
             return self.data
         try:
-            inspect.signature(getattr(self.model, "forward", unwrap(self.model))).bind()
+            self._signature().bind()
         except TypeError:
             raise TypeError(
                 f"A loaded fit holds no data. Pass the model's arguments to fit.{method}(...)."
             ) from None
         return args, kwargs
+
+    def options(self, args: tuple, kwargs: dict[str, Any], **defaults: Any) -> list[Any]:
+        """Takes these options out of ``kwargs``, but for those that are meant for the model."""
+        try:
+            bound = self._signature().bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            taken = set()
+        else:
+            taken = {*bound.signature.parameters, *(self.data[1] if self.data else ())}
+        return [x if name in taken else kwargs.pop(name, x) for name, x in defaults.items()]
+
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(getattr(unwrap(self.model), "forward", unwrap(self.model)))
 
     def holds(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         """Whether these are the very arguments that :meth:`arguments` gives for none."""
@@ -164,7 +177,9 @@ class Source:
         """The named sites. A run on the training data supplies those that ``draws`` lacks."""
         missing = [name for name in names if name not in draws]
         if missing:
-            draws = draws | map_draws(lambda x: self._sites_at(x, missing), draws, count)
+            draws = draws | map_draws(
+                lambda x: self._sites_at(x, missing), draws, count, label="drawing"
+            )
         return {name: draws[name] for name in names}
 
     def _sites_at(self, draw: Values, names: list[str]) -> Values:

@@ -2,7 +2,9 @@
 
 import datetime
 import os
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Collection
+from dataclasses import KW_ONLY, asdict, astuple, dataclass, field, fields, is_dataclass
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -13,8 +15,19 @@ from ppl.infer.posterior.workspace import Workspace
 from ppl.params import encoding
 from ppl.params.checkpoint import read_checkpoint, write_checkpoint
 from ppl.params.state import pack_state, unpack_state
+from ppl.poutine.labels import SavedLabel
 
 VERSION = 2
+
+_DECODERS: dict[str, Any] = {
+    "date": datetime.date.fromisoformat,
+    "datetime": datetime.datetime.fromisoformat,
+    "timedelta": lambda parts: datetime.timedelta(*parts),
+    "decimal": Decimal,
+    "set": frozenset,
+    "dims": dict,
+    "other": lambda parts: SavedLabel(*parts),
+}
 
 
 @dataclass
@@ -30,6 +43,7 @@ class PosteriorRecord:
     draws: dict[str, Tensor] | None = None  # Chains lie end to end.
     num_chains: int = 0  # 0 if the draws are independent.
     sample_stats: dict[str, Tensor] = field(default_factory=dict)  # Shaped (chains, draws).
+    is_prior: bool = False
 
 
 def write(path: str | os.PathLike[str], record: PosteriorRecord, workspace: Workspace) -> None:
@@ -37,7 +51,7 @@ def write(path: str | os.PathLike[str], record: PosteriorRecord, workspace: Work
     data = {x.name: getattr(record, x.name) for x in fields(record)}
     data = {key: asdict(x) if is_dataclass(x) else x for key, x in data.items()}  # type: ignore[arg-type]
     data["structure"] = {
-        "sites": {name: (*x[:3], _encode(x.steps)) for name, x in sites.items()},
+        "sites": {name: (*x[:3], *_encode(x[3:5]), *x[5:]) for name, x in sites.items()},
         "plates": {n: (x.size, _encode(x.labels), x.holds_data) for n, x in plates.items()},
     }
     data["workspace"] = workspace.seed, workspace.uses, workspace.module_values
@@ -65,7 +79,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Workspace]:
         data["workspace"] = (*data["training"].pop("seeds"), data["training"].pop("modules"))
     sites, plates = data["structure"]["sites"], data["structure"]["plates"]
     data["structure"] = Structure(
-        {name: SiteInfo(x[0], x[1], x[2], _decode(x[3])) for name, x in sites.items()},
+        {name: _site(name, x, sites) for name, x in sites.items()},
         {name: PlateInfo(x[0], _decode(x[1]), x[2]) for name, x in plates.items()},
     )
     workspace = Workspace(None)
@@ -74,22 +88,40 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Workspace]:
     return data, workspace
 
 
+def _site(name: str, saved: tuple, names: Collection[str]) -> SiteInfo:
+    site = SiteInfo(*saved[:3], *_decode(saved[3:5]), *saved[5:])
+    whole, _, part = name.rpartition("_")
+    if len(saved) == 4 and part in ("observed", "unobserved") and whole in names:
+        return site._replace(part_of=whole)  # Older files tell that by the name alone.
+    return site
+
+
 def _encode(label: Any) -> Any:
     """A label must come back equal to itself, or it would be taken for a new one."""
     if isinstance(label, tuple):
         return tuple(map(_encode, label))
-    if isinstance(label, datetime.date):
-        return {"datetime" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
     if label is None or isinstance(label, str | int | float):
         return label
-    raise TypeError(
-        f"Cannot save the plate label {label!r}, a {type(label).__name__}. Use strings, numbers, "
-        "dates or tuples of them."
-    )
+    if isinstance(label, datetime.date):
+        return {"datetime" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
+    if isinstance(label, datetime.timedelta):
+        return {"timedelta": (label.days, label.seconds, label.microseconds)}
+    if isinstance(label, Decimal):
+        return {"decimal": str(label)}
+    if isinstance(label, frozenset):
+        return {"set": _encode(tuple(label))}
+    if isinstance(label, dict):
+        return {"dims": _encode(tuple(label.items()))}
+    if type(label).__repr__ is object.__repr__:
+        raise TypeError(
+            f"Cannot save the label {label!r}, as only its address tells it from others. Give its "
+            "class a __repr__ that spells out its value."
+        )
+    return {"other": astuple(SavedLabel.of(label))}
 
 
 def _decode(label: Any) -> Any:
     if isinstance(label, dict):
-        ((kind, text),) = label.items()
-        return (datetime.datetime if kind == "datetime" else datetime.date).fromisoformat(text)
+        ((kind, content),) = label.items()
+        return _DECODERS[kind](_decode(content))
     return tuple(map(_decode, label)) if isinstance(label, tuple) else label

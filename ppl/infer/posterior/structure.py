@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,11 @@ from ppl import poutine
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.enum import config_enumerate
 from ppl.infer.tracing.draws import Given, Values, map_draws
+from ppl.infer.tracing.sites import split_mask
 from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
-from ppl.poutine.uncondition_messenger import UnconditionMessenger
 from ppl.poutine.util import site_is_factor, site_is_subsample
 
 Model = Callable[..., Any]
@@ -29,6 +29,9 @@ class SiteInfo(NamedTuple):
     shape: tuple[int, ...]
     plates: tuple[str | None, ...]  # One for each dim.
     steps: Labels  # The labels of the enclosing sequential plates, where they have any.
+    labels: dict[int, Labels] | None = None  # Of event dims, counted from the right.
+    part_of: str | None = None  # The site with an obs_mask that it was split from.
+    gaps: Tensor | None = None  # Where such a latent part is more than a placeholder.
 
 
 class PlateInfo(NamedTuple):
@@ -50,10 +53,17 @@ class Structure(NamedTuple):
         sizes = {name: len(index["value"]) for name, index in indices.items()}
         for name, site in value_sites(trace).items():
             plates = _plate_of_each_dim(site)
+            shape, whole = tuple(site["value"].shape), site["infer"].get("_part_of")
             sites[name] = SiteInfo(
-                kind_of(site), tuple(site["value"].shape), plates, step_labels(site, indices)
+                kind_of(site),
+                shape,
+                plates,
+                step_labels(site, indices),
+                site["infer"].get("_labels"),
+                whole,
+                counted_entries(site) if whole and kind_of(site) != "observed" else None,
             )
-            sizes |= {p: n for p, n in zip(plates, sites[name].shape, strict=True) if p}
+            sizes |= {p: n for p, n in zip(plates, shape, strict=True) if p}
             if kind_of(site) in ("observed", "factor"):
                 with_data |= {frame.name for frame in site["cond_indep_stack"]}
         return cls(
@@ -81,11 +91,23 @@ class Structure(NamedTuple):
     def labels(self, plate: str | None) -> Labels | None:
         return None if plate is None else self.plates[plate].labels
 
+    def axes(self, name: str, shape: Sequence[int]) -> dict[int, tuple[str | None, Labels]]:
+        """The plate and the labels of each axis of a value, but for room left for other plates."""
+        site = self.sites.get(name)
+        if site is None or site.shape[: len(shape)] != tuple(shape):  # A density has no event dims.
+            return {axis: (None, tuple(range(size))) for axis, size in enumerate(shape)}
+        found = {}
+        for axis, (plate, size) in enumerate(zip(site.plates, shape, strict=False)):
+            labels = self.labels(plate) or (site.labels or {}).get(axis - len(site.shape)) or ()
+            if plate or labels or size != 1 or not any(site.plates[:axis]):
+                found[axis] = plate, labels if len(labels) == size else tuple(range(size))
+        return found
+
     def check_same_latents(self, present: "Structure", action: str) -> None:
         """Raises unless draws of this structure's latents suit ``present`` as they are."""
         for name in {*self.names("latent"), *present.names("latent")}:
             old, new = (
-                site and (site.shape, [structure.labels(plate) for plate in site.plates])
+                site and (site.shape, site.labels, [*map(structure.labels, site.plates)])
                 for structure in (self, present)
                 for site in [structure.sites.get(name)]
             )
@@ -134,6 +156,12 @@ def kind_of(site: Message) -> str:
         return "latent"
 
 
+def counted_entries(site: Message) -> Tensor:
+    """Which entries of a site's value no mask hides."""
+    mask = torch.as_tensor(split_mask(site)[1], device=site["value"].device)
+    return mask.reshape(mask.shape + (1,) * len(getattr(site["fn"], "event_shape", ())))
+
+
 def row_labels(index: Message | None) -> Labels | None:
     """The labels of the rows that a plate's site has chosen."""
     if index is None or (labels := index["fn"].labels) is None:
@@ -170,23 +198,19 @@ class WholePlates(Messenger):
             msg["fn"].subsample_size = None
 
 
-class Redraw(UnconditionMessenger):
-    """Draws observed sites afresh, at the shape of their data."""
-
-    def _pyro_sample(self, msg: Message) -> None:
-        fn, data = msg["fn"], msg["value"]
-        if site_is_subsample(msg) or kind_of(msg) != "observed":
-            return
-        super()._pyro_sample(msg)
-        if isinstance(fn, torch.distributions.Distribution) and isinstance(data, Tensor):
-            batch_shape = data.shape[: data.dim() - len(fn.event_shape)]
-            if batch_shape.numel() > fn.batch_shape.numel():
-                msg["fn"] = fn.expand(batch_shape)
-
-
 def trace_at(model: Model, values: Values, args: tuple, kwargs: dict[str, Any]) -> Trace:
     """Runs ``model`` with its unobserved sites at ``values``, where that has them."""
     return poutine.trace(Given(values)(model)).get_trace(*args, **kwargs)
+
+
+def enumerating(model: Model, names: Collection[str]) -> Model:
+    """``model`` with these sites marked for enumeration, and no others."""
+
+    def mark(site: Message) -> dict[str, Any]:
+        strategy = site["infer"].get("enumerate") or "parallel"
+        return {"enumerate": strategy if site["name"] in names else None}
+
+    return poutine.infer_config(model, mark)
 
 
 def with_discrete_posterior(model: Model, values: Values, nesting: int | None = None) -> Model:

@@ -11,22 +11,18 @@ from torch import Tensor
 
 from ppl.common.optional import import_extra
 from ppl.infer.posterior.structure import Structure
-from ppl.ops.stats import quantile
+from ppl.ops.stats import bulk_ess, quantile, rank_normalized_r_hat
+from ppl.poutine.labels import as_texts
 
 _ROWS_SHOWN = 12  # Of one site.
+_STYLES = {"shift": ".2f", "ratio": ".2f", "r_hat": ".2f", "n_eff": ".0f"}
 
 
 def entry_names(name: str, structure: Structure, shape: Sequence[int] | None = None) -> list[str]:
     """Names such as ``level[Aitkin]`` and ``beta[0]``, in the order of the flattened value."""
-    site = structure.sites.get(name)
     shape = structure.sites[name].shape if shape is None else shape
-    plates = site.plates if site and site.shape == tuple(shape) else (None,) * len(shape)
-    axes = [
-        structure.labels(plate) or range(size)
-        for axis, (plate, size) in enumerate(zip(plates, shape, strict=True))
-        if plate or size != 1 or not any(plates[:axis])  # Skips the room left for another plate.
-    ]
-    indices = (", ".join(map(str, index)) for index in itertools.product(*axes))
+    axes = [as_texts(labels) for _, labels in structure.axes(name, shape).values()]
+    indices = (", ".join(index) for index in itertools.product(*axes))
     return [f"{name}[{index}]" if axes else name for index in indices]
 
 
@@ -36,14 +32,20 @@ class Table(Mapping[str, dict[str, float]]):
     It prints in a terminal and in a notebook, where a long site shows its first and last rows.
     """
 
+    _is_whole = False
+
     def __init__(self, columns: Sequence[str], caption: str = "") -> None:
         self.columns, self.caption = tuple(columns), caption
         self._rows: dict[str, list[float]] = {}
         self._sites: list[list[str]] = []
 
     def _add(self, names: list[str], columns: Sequence[Tensor]) -> None:
-        self._rows.update(zip(names, torch.stack([*columns], -1).tolist(), strict=True))
-        self._sites.append(names)
+        self._sites.append([])
+        for name, row in zip(names, torch.stack([*columns], -1).tolist(), strict=True):
+            while name in self._rows:  # A site may be named like another's entry.
+                name += "'"
+            self._rows[name] = row
+            self._sites[-1].append(name)
 
     def __getitem__(self, name: str) -> dict[str, float]:
         return dict(zip(self.columns, self._rows[name], strict=True))
@@ -62,7 +64,7 @@ class Table(Mapping[str, dict[str, float]]):
     def _cells(self) -> list[list[str]]:
         lines, half = [["", *self.columns]], _ROWS_SHOWN // 2 - 1
         for names in self._sites:
-            is_long = len(names) > _ROWS_SHOWN
+            is_long = len(names) > _ROWS_SHOWN and not self._is_whole
             for position, name in enumerate(names[:half] + names[-half:] if is_long else names):
                 if is_long and position == half:
                     lines.append([f"... {len(names) - 2 * half:,} more", *[""] * len(self.columns)])
@@ -75,8 +77,8 @@ class Table(Mapping[str, dict[str, float]]):
         digits = max(1 - math.floor(math.log10(sd)), 0) if 1e-7 < sd < 1e9 else None
         cells = []
         for column, value in row.items():
-            style = ".2f" if column in ("shift", "ratio") else f".{digits}f"
-            style = ".4g" if digits is None or abs(value) >= 1e12 else style
+            style = ".4g" if digits is None or abs(value) >= 1e12 else f".{digits}f"
+            style = _STYLES.get(column, style)
             cells.append("" if math.isnan(value) and column != "mean" else format(value, style))
         return cells
 
@@ -100,26 +102,49 @@ class Table(Mapping[str, dict[str, float]]):
         return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{caption}"
 
 
+class PlainTable(Table):
+    """Statistics by site and column, printed whole and to two decimals, as Pyro prints them."""
+
+    _is_whole = True
+
+    def __init__(self, statistics: Mapping[str, Mapping[str, Tensor]]) -> None:
+        super().__init__(list(next(iter(statistics.values()), ())))
+        for name, columns in statistics.items():
+            names = entry_names(name, Structure({}, {}), columns["mean"].shape)
+            flat = [column.reshape(-1).double() for column in columns.values()]
+            self._add([name + x[len(name) :].replace(" ", "") for x in names], flat)
+
+    def _formatted(self, row: dict[str, float]) -> list[str]:
+        return [f"{value:.2f}" for value in row.values()]
+
+
 def summarise(
     draws: Mapping[str, Tensor],
     points: Mapping[str, Tensor],
     structure: Structure,
     prob: float,
     caption: str,
+    chains: int = 0,
 ) -> Table:
-    """The mean, sd and central interval of ``draws``, and the values of point estimates."""
+    """The mean, sd and central interval of ``draws``, and the values of point estimates.
+
+    Draws of ``chains`` that lie end to end also get their effective number and R-hat.
+    """
     if not 0 < prob < 1:
         raise ValueError(f"prob is the mass of the interval, between 0 and 1, but got {prob!r}.")
     ends = [(1 - prob) / 2, (1 + prob) / 2]
-    table = Table(["mean", "sd", *(f"{100 * end:.4g}%" for end in ends)], caption)
+    checks = {"n_eff": bulk_ess, "r_hat": rank_normalized_r_hat} if chains else {}
+    table = Table(["mean", "sd", *(f"{100 * end:.4g}%" for end in ends), *checks], caption)
     for name, values in draws.items():
         flat = values.reshape(len(values), -1).double()
         names = entry_names(name, structure, values.shape[1:])
         if names:
-            table._add(names, [flat.mean(0), flat.std(0), *quantile(flat, ends)])
+            checked = [check(flat.unflatten(0, (chains, -1))) for check in checks.values()]
+            table._add(names, [flat.mean(0), flat.std(0), *quantile(flat, ends), *checked])
     for name, value in points.items():
         flat = value.reshape(-1).double()
-        table._add(entry_names(name, structure, value.shape), [flat, *[flat * math.nan] * 3])
+        blanks = [flat * math.nan] * (len(table.columns) - 1)
+        table._add(entry_names(name, structure, value.shape), [flat, *blanks])
     return table
 
 

@@ -14,6 +14,7 @@ from ppl import settings
 from ppl.common.progress import LateBar
 from ppl.compiler.run.rows import Census, RowFunction, call_watched
 from ppl.ops.sampling import SAMPLE_INDICES
+from ppl.poutine.mask_messenger import MaskMessenger
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 
@@ -33,6 +34,13 @@ class Given(Messenger):
     def _pyro_sample(self, msg: Message) -> None:
         if msg["value"] is None:
             msg["value"] = self._values.get(msg["name"])
+
+
+class Unscored(MaskMessenger):
+    """Tells a model that its densities are not needed. Inference inside it must look past this."""
+
+    def __init__(self) -> None:
+        super().__init__(False)
 
 
 def map_draws(

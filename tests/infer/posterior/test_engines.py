@@ -1,8 +1,13 @@
 """SVI and MCMC lead to the same interface as ``ppl.fit``."""
 
 import copy
+import datetime
+import enum
 import pickle
+from decimal import Decimal
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -74,3 +79,32 @@ def test_training_on_neither_changes_a_result_nor_is_undone_by_it(kind):
     svi.step(torch.tensor(5.0))
     assert result.predict()["y"].mean() == pytest.approx(1.0, abs=0.01)
     assert svi.evaluate_loss(torch.tensor(5.0)) < 0
+
+
+class Colour(enum.Enum):
+    RED, BLUE = "red", "blue"
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.period_range("2024Q1", periods=2, freq="Q"),
+        pd.interval_range(0.0, 1.0, 2),
+        pd.to_timedelta([1, 2], "D"),
+        np.array([1, 2], "timedelta64[h]").astype("timedelta64[ns]"),
+        pd.date_range("2024-03-31", periods=2, tz="Europe/Paris"),
+        pd.MultiIndex.from_product([pd.period_range("2024", periods=2, freq="Y"), ["a"]]),
+        [datetime.time(1), Decimal("2.5")],
+        [frozenset("ab"), b"ab"],
+        list(Colour),
+    ],
+    ids=lambda labels: type(labels[0]).__name__,
+)
+def test_labels_of_any_kind_are_saved(labels, posterior_at, tmp_path):
+    result = posterior_at(levels, {"level": Y[None]}, labels, Y)
+    result.save(tmp_path / "once")
+    ppl.load(tmp_path / "once", levels).save(tmp_path / "twice")
+    loaded = ppl.load(tmp_path / "twice", levels)
+    assert list(loaded.summary()) == list(result.summary())
+    assert (loaded.predict(labels[::-1], num_samples=2)["level"] == Y.flip(0)).all()
+    assert loaded.to_arviz(labels, Y, num_samples=2).log_likelihood["y"].shape == (2, 1, 2)
