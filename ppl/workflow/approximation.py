@@ -1,8 +1,8 @@
 """A guide that is being fitted to a problem: how it starts, trains and is drawn from."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,11 @@ from torch import Tensor
 from ppl import poutine
 from ppl.infer import SVI
 from ppl.infer.autoguide import AutoGuide
+from ppl.infer.density import search
+from ppl.infer.density.hierarchy import find_pulls
+from ppl.infer.density.surface import Array
+from ppl.infer.density.target import LogDensity
+from ppl.infer.density.transport import fit_transport
 from ppl.infer.posterior.structure import (
     Model,
     Structure,
@@ -22,14 +27,15 @@ from ppl.infer.posterior.structure import (
 from ppl.infer.tracing.draws import Values
 from ppl.optim import PyroOptim
 from ppl.params.param_store import normalize_param_name
-from ppl.workflow import search
-from ppl.workflow.density import Density
+from ppl.workflow.density import Coordinates, Density
 from ppl.workflow.guide import WhitenedNormal, no_guide
+from ppl.workflow.mixture import Mixture, modes_to_fit
 from ppl.workflow.problem import Problem
 from ppl.workflow.training import Schedule, Trainer, default_optimizer
 
 _MAX_SEARCHED_PARAMS = 500
 _MAX_ENTRIES_IN_DENSITY = 5_000_000
+_MAX_MODES_CARRIED = 12
 
 
 class Choices(NamedTuple):
@@ -38,6 +44,15 @@ class Choices(NamedTuple):
     guide: Any = None
     optim: PyroOptim | None = None
     loss: Any = None
+
+
+def _flat_loss(
+    density: LogDensity, model: Model, guide: Any, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Minus the ELBO, for a guide that is not in the model's own coordinates."""
+    flat, log_density = guide.draw_one()
+    with poutine.block(hide_types=["sample"]):
+        return (log_density - density(flat)).to(flat.dtype)
 
 
 class Approximation:
@@ -50,12 +65,19 @@ class Approximation:
         kwargs: dict[str, Any],
         choices: Choices,
         fitted: Structure | None = None,
+        coordinates: Coordinates | None = None,
     ) -> None:
         given = None if isinstance(choices.guide, type) else choices.guide
         self.problem = problem = Problem(model, args, kwargs, given)
         if fitted is not None:
             fitted.check_same_latents(problem.structure, "resume")
         self.choices, self._searches = choices, False
+        self.coordinates = coordinates or Coordinates({})
+        #: The guide's state at each of several modes, if it has been fitted to more than one.
+        self.mixture: Mixture | None = None
+        self._rivals: list[search.Mode] = []  # Those that have yet to be fitted.
+        #: Is told of the gradients that searches and checks take.
+        self.on_work: Callable[[int], None] = lambda gradients: None
         self.guide: Model = no_guide
         if choices.guide is not None:
             self.guide = choices.guide(problem.model) if given is None else given
@@ -69,7 +91,18 @@ class Approximation:
                 "There is nothing to fit: the model has no latent site and no parameter. Declare "
                 "an unknown with ppl.sample(name, prior) or ppl.param(name, start)."
             )
+        self._prepare_training()
+
+    def _prepare_training(self) -> None:
+        """Makes the loss and the optimizer, and suits the guide to the coordinates."""
+        problem, choices = self.problem, self.choices
         loss = problem.elbo() if choices.loss is None else choices.loss
+        if not self.coordinates.is_plain:
+            assert self.density is not None and isinstance(self.guide, WhitenedNormal)
+            if self.coordinates.transport is not None:
+                self.guide.become_sparse()
+                self.guide.draw_one()  # This registers the new parameter.
+            loss = partial(_flat_loss, self.density.flat)
         optim = default_optimizer() if choices.optim is None else choices.optim
         svi = SVI(problem.model, self.guide, optim, loss)
         # A minibatch's noise makes the optimizer slow to forget where it has been.
@@ -90,12 +123,32 @@ class Approximation:
         """None if the model has no one density over all its data that can be afforded."""
         return self._new_density(self._searched_params if self._searches else [])
 
-    def train(self, steps: int | None, progress_bar: bool) -> None:
+    def train(self, steps: int | None, progress_bar: bool, limit: int | None = None) -> None:
         """Runs SVI. The density is made anew if parameters or Python state may have changed."""
         self._searches = False
         if self.problem.params or self.trainer.losses:
             vars(self).pop("density", None)
-        self.trainer.run(steps, progress_bar)
+        if self._rivals:
+            self._train_rivals(steps, progress_bar)
+        self.trainer.run(steps, progress_bar, limit)
+        if self.mixture and isinstance(self.guide, WhitenedNormal) and self.density:
+            self.guide.rewhiten()
+            self.mixture.states[0] = self.guide.snapshot()
+            self.mixture = self.mixture.weighed(self.guide, self.density)
+
+    def _train_rivals(self, steps: int | None, progress_bar: bool) -> None:
+        """Takes the one guide to each of the lesser modes in turn, so that one program serves."""
+        guide, trainer, rivals, self._rivals = self.guide, self.trainer, self._rivals, []
+        assert isinstance(guide, WhitenedNormal)
+        states, converged = [guide.snapshot()], True
+        for mode in rivals:
+            with guide.holding(states[0]), trainer.aside() as schedule:
+                guide.start_at(torch.from_numpy(mode.loc), torch.from_numpy(mode.scale))
+                trainer.run(steps, progress_bar, 12_000)
+                guide.rewhiten()
+                states.append(guide.snapshot())
+                converged &= schedule.converged
+        self.mixture = Mixture(states, [1.0] + [0.0] * len(rivals), False, converged)
 
     def _new_density(self, leaves: list[Tensor]) -> Density | None:
         problem = self.problem
@@ -104,17 +157,24 @@ class Approximation:
         if is_too_large or guides_discrete or not problem.covers_rows:
             return None
         try:
-            density = Density(problem, leaves)
+            density = Density.of(problem, leaves)
         except (ValueError, RuntimeError, NotImplementedError):
             if self.choices.guide is None:
                 raise
             return None  # The user's guide may serve a model that no autoguide can.
-        return None if density.is_random else density
+        if density is None:
+            return None
+        density.tick = lambda gradients: self.on_work(gradients)
+        return density.changed_to(self.coordinates)
 
     @cached_property
     def modes(self) -> list[search.Mode]:
-        """Where searches from several starts have ended, the best first."""
-        return [] if self.density is None else search.find_modes(self.density)
+        """Where searches from several starts have ended, the best first, before any transport."""
+        return [] if self.density is None else self._find_modes(self.density.base, None)
+
+    def _find_modes(self, density: Density, starts: int | None) -> list[search.Mode]:
+        among_data = self.problem.start_among_data if density.model.is_mixture else None
+        return search.find_modes(density, starts, among_data)
 
     def can_search(self) -> bool:
         """Whether a search can choose the start. A network's weights would soon outdate it."""
@@ -127,15 +187,12 @@ class Approximation:
     def search(self, starts: int | None) -> None:
         """Starts the guide and the model's parameters at the best of several searches."""
         assert self.density is not None
-        self.modes = search.find_modes(self.density, starts)
+        self.modes = self._find_modes(self.density, starts)
         if not self.modes:
             return
-        best = self.modes[0]
-        self.density.set_params(best.params)
+        self.density.set_params(self.modes[0].params)
         if isinstance(self.guide, WhitenedNormal):
-            if self.guide.family == "full rank":
-                best = search.add_correlations(self.density, best)
-            self.guide.start_at(torch.from_numpy(best.loc), torch.from_numpy(best.scale))
+            self._place_guide()
         schedule = self.trainer.schedule
         if self.problem.batches == 1:
             schedule.window = self.density.affordable(0.04, 200, 1500)
@@ -149,13 +206,61 @@ class Approximation:
             rate, schedule.calm_needed = (0.06, 5) if is_low_rank else (0.015, 2)
             self.trainer.svi.optim = default_optimizer(settled, limit, rate)
 
+    def _place_guide(self) -> None:
+        """Chooses the coordinates, and the modes to fit. Both need an ELBO on all the data."""
+        is_free = self.choices.loss is None and self.problem.batches == 1
+        if is_free:
+            self._choose_coordinates()
+        if not self.coordinates.is_plain:
+            self._prepare_training()
+        density, guide, best = self.density, self.guide, self.modes[0]
+        assert density is not None and isinstance(guide, WhitenedNormal)
+        if guide.family == "sparse":
+            best = best._replace(loc=density.origin, scale=density.origin + 1)
+        elif guide.family == "full rank":
+            can_mix = is_free and not self.problem.params
+            best, *self._rivals = modes_to_fit(density, self.modes if can_mix else [best])
+        guide.start_at(torch.from_numpy(best.loc), torch.from_numpy(best.scale))
+
+    def _choose_coordinates(self) -> None:
+        density = plain = self.density
+        assert density is not None and plain is not None
+        if pulls := find_pulls(plain, self.modes[0]):
+            density, space = plain.changed_to(Coordinates(pulls)), plain.space
+            points = (
+                space.unflatten(torch.from_numpy(x.loc)) for x in self.modes[:_MAX_MODES_CARRIED]
+            )
+            starts = [space.flatten(density.model.standardise(x)).numpy() for x in points]
+            density.origin = starts[0]
+            if modes := search.descend(density, lambda found: starts):
+                self.modes, self.coordinates = modes, Coordinates(pulls)
+                density.set_params(modes[0].params)
+            else:
+                density = plain
+        if density.space.size > search.MAX_FULL_RANK:
+            transport = fit_transport(density, self.modes[0])
+            self.coordinates = self.coordinates._replace(transport=transport)
+            density = density.changed_to(Coordinates({}, transport))
+        self.density = density
+
     def start_afresh(self) -> None:
         """For other data, whose posterior may lie too many of the old sds away for SVI to reach."""
+        self.mixture = None
         self.trainer.start_afresh()
         if self.can_search():
             if isinstance(self.guide, WhitenedNormal):
                 self.guide.rewhiten()
+            losses, steps = self.trainer.losses, self.trainer.svi.step_count
             self.search(None)
+            self.trainer.losses, self.trainer.svi.step_count = losses, steps
+
+    def clouds(self, count: int) -> list[Array]:
+        """So many draws from each mode of the default guide, in the density's coordinates."""
+        guide, mixture = self.guide, self.mixture
+        assert isinstance(guide, WhitenedNormal)
+        if mixture is None:
+            return [guide.draw_flat(count)[0].cpu().double().numpy()]
+        return [mixture.draws_of(guide, number, count)[0] for number in range(len(mixture.states))]
 
     def guide_values(self) -> Values:
         """One draw of the model's sites that the guide has."""
@@ -177,8 +282,24 @@ class Approximation:
         return {name: values[name] for name in names}
 
     def sample(self, count: int, names: Sequence[str]) -> Values:
-        size = self.work(names)
-        return for_each_draw(lambda _: self.complete(self.guide_values(), names), {}, count, size)
+        if self.coordinates.is_plain and self.mixture is None:
+            size = self.work(names)
+            return for_each_draw(
+                lambda _: self.complete(self.guide_values(), names), {}, count, size
+            )
+        assert isinstance(self.guide, WhitenedNormal)
+        mixture = self.mixture
+        return self.sites_at(
+            mixture.draw(self.guide, count) if mixture else self.clouds(count)[0], names
+        )
+
+    def sites_at(self, positions: Array, names: Sequence[str]) -> Values:
+        """The named sites at each row, which is in the density's coordinates."""
+        assert self.density is not None
+        latents, complete = self.density.sites_at(positions), partial(self.complete, names=names)
+        if latents.keys() >= set(names):
+            return {name: latents[name] for name in names}
+        return for_each_draw(complete, latents, len(positions), self.work(names))
 
     def work(self, names: Sequence[str]) -> int:
         """The number of entries that one draw of the named sites touches."""

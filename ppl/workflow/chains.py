@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl.infer.density.search import MAX_FULL_RANK
+from ppl.infer.density.surface import Array
 from ppl.infer.mcmc.chain import Chain, Tuning, draw_key
 from ppl.infer.mcmc.native.metric import Metric
 from ppl.infer.mcmc.native.state import Stat
 from ppl.workflow.density import Density
-from ppl.workflow.guide import MAX_FULL_RANK
-from ppl.workflow.search import Array
 
 _MAX_LEAPS = 10
 _TUNING_STEPS, _MAX_LENGTH = 60, 100
@@ -23,17 +23,18 @@ _TUNING_STEPS, _MAX_LENGTH = 60, 100
 class Walk(NamedTuple):
     positions: Array  # Shaped (steps, chains, size), without the first steps.
     memory: float  # How much of the start is left at the end: 0 if the chains have mixed.
+    step_size: float
 
 
-def walk(density: Density, draws: Array) -> Walk | None:
+def walk(density: Density, draws: Array, effort: int = 1) -> Walk | None:
     """None if the model is undefined at most of ``draws``."""
     size = draws.shape[1]
-    budget = density.affordable(0.8, 1500, 24_000 if size < 2000 else 6000)
-    count = min(max(budget // 250, 12), 64)
+    budget = effort * density.affordable(0.8, 1500, 24_000 if size < 2000 else 6000)
+    count = min(max(budget // 250, 12), 64 * effort, len(draws) // 2)
     starts = draws[: 2 * count][density.at(draws[: 2 * count])[0] > -math.inf][:count]
     if len(starts) < count:
         return None
-    metric = _metric(draws)
+    metric = metric_of(draws)
     tuning = Tuning(
         step_size=1.2 * size**-0.25,
         adapt_step_size=True,
@@ -50,7 +51,8 @@ def walk(density: Density, draws: Array) -> Walk | None:
 
     def walk_from(start: Array, length: int) -> None:
         chain.move_to(start)
-        chain.advance(density.evaluator, math.inf, chain.done + length)
+        chain.advance(density.target.evaluators[0], math.inf, chain.done + length)
+        density.tick(length * _MAX_LEAPS // 2)
 
     for step in range(_TUNING_STEPS):
         walk_from(starts[step % count], 1)
@@ -60,16 +62,18 @@ def walk(density: Density, draws: Array) -> Walk | None:
         walk_from(start, length)
     visited = chain.draws.reshape(count, length, size).swapaxes(0, 1)
     first, late = (metric.whiten(x) for x in (starts, visited[-length // 4 :].mean(0)))
-    return Walk(visited[length // 3 :], _memory(first, late))
+    return Walk(visited[length // 3 :], _memory(first, late), chain.step_size)
 
 
-def _metric(draws: Array) -> Metric:
+def metric_of(draws: Array, least_stretch: float = 1.0) -> Metric:
     """The draws' covariance, or its diagonal if there are too few for more."""
     scale = draws.std(0)
     if draws.shape[1] > min(MAX_FULL_RANK, len(draws) // 8):
         return Metric.diagonal(scale)
     variances, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(draws.T)))
-    return Metric(scale, axes.T, np.sqrt(variances.clip(1e-12)))
+    stretches = np.sqrt(variances.clip(1e-12))
+    matters = np.maximum(stretches, 1 / stretches) >= least_stretch
+    return Metric(scale, axes.T[matters], stretches[matters])
 
 
 def _memory(start: Array, end: Array) -> float:

@@ -1,83 +1,103 @@
-"""The density that MCMC samples, as ``ppl.fit`` uses it: at many points, as NumPy arrays."""
+"""The density that MCMC samples, in the coordinates that ``ppl.fit`` has chosen for it."""
 
-import math
-import warnings
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.infer.density.initialization import InitFn
-from ppl.infer.density.log_density import ModelDensity
+from ppl.infer.density.centring import Pull
+from ppl.infer.density.log_density import ModelDensity, Params
 from ppl.infer.density.space import FlatSpace
 from ppl.infer.density.start import is_repeatable
-from ppl.infer.density.target import Target, padded_size
+from ppl.infer.density.surface import Array, Surface
+from ppl.infer.density.transport import SparseTransport
 from ppl.workflow.problem import Problem
 
 
-class Density:
-    """The log density on all the data. Its flat vector is that of every joint autoguide.
+class Coordinates(NamedTuple):
+    """Standardised hierarchical sites, and then perhaps a map from noise onto those."""
 
-    Gradients are by the position, and then by the entries of the parameters in ``leaves``. No
-    other parameter may change while it is in use.
-    """
+    pulls: dict[str, Pull]
+    transport: SparseTransport | None = None
 
-    def __init__(self, problem: Problem, leaves: Sequence[Tensor] = ()) -> None:
-        self.problem, self.leaves = problem, list(leaves)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the flat vector is that of every joint autoguide."""
+        return not self.pulls and self.transport is None
+
+    def as_data(self) -> dict[str, Any]:
+        pulls = {name: tuple(pull) for name, pull in self.pulls.items()}
+        return {"pulls": pulls, "transport": self.transport and self.transport.parts}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Coordinates":
+        parts = {name: x.cpu() for name, x in (data.get("transport") or {}).items()}
+        pulls = {name: Pull(*pair) for name, pair in data.get("pulls", {}).items()}
+        return cls(pulls, SparseTransport(parts) if parts else None)
+
+
+class FlatDensity(NamedTuple):
+    """All that a compiled gradient or step needs to see."""
+
+    model: ModelDensity
+    space: FlatSpace
+    transport: SparseTransport | None
+
+    def __call__(self, flat: Tensor) -> Tensor:
+        if self.transport is None:
+            return self.model(self.space.unflatten(flat))
+        flat, log_det = self.transport.forward(flat.cpu().double())
+        return self.model(self.space.unflatten(flat)) + log_det
+
+
+class Density(Surface):
+    """The log density on all the data. ``base`` is the same without the transport."""
+
+    def __init__(
+        self,
+        model: ModelDensity,
+        start: Params,
+        leaves: Sequence[Tensor],
+        base: "Density | None" = None,
+        transport: SparseTransport | None = None,
+    ) -> None:
+        super().__init__(model, start, True, leaves)
+        self.model, self.base, self.transport = model, base or self, transport
+        self.flat = FlatDensity(model, self.space, transport)
+        if transport is not None:
+            self.origin = 0 * self.origin
+
+    @classmethod
+    def of(cls, problem: Problem, leaves: Sequence[Tensor]) -> "Density | None":
+        """In the model's own coordinates; None if the density is random."""
         whole = problem.on_all_rows(problem.model)
-        self.model = model = ModelDensity(whole, problem.args, problem.kwargs, method="ppl.fit")
+        model = ModelDensity(whole, problem.args, problem.kwargs, method="ppl.fit")
         start = model.draw_start(problem.start)
         model.find_unused(start)
-        self.space = space = FlatSpace(start)
-        self.origin = space.flatten(start).numpy()
-        self.is_random = not is_repeatable(model, start)
-        self._target = Target(
-            lambda flat: model(space.unflatten(flat)),
-            space.flatten(start),
-            not self.is_random,
-            leaves,
-        )
-        (self.evaluator,) = self._target.evaluators
+        density = cls(model, start, leaves)
+        density.entries = problem.structure.size()
+        return density if is_repeatable(model, start) else None
 
-    def affordable(self, seconds: float, least: int, most: int) -> int:
-        """How many points take about so long. It counts work, as a clock would spoil seeding."""
-        work = self._target.work
-        each = 3e-3 + 2e-8 * self.problem.structure.size() if work is None else 1e-5 + 2e-10 * work
-        return int(min(max(seconds / each, least), most))
+    def changed_to(self, coordinates: Coordinates) -> "Density":
+        """It is compiled when it is first used."""
+        found, start = self, self.space.unflatten(torch.from_numpy(self.origin))
+        if coordinates.pulls:
+            model = self.model.with_pulls(coordinates.pulls)
+            found = Density(
+                model, {n: 0 * x if n in model.pulls else x for n, x in start.items()}, self.leaves
+            )
+        found.entries, found.tick = self.entries, self.tick
+        if coordinates.transport is not None:
+            found = Density(found.model, start, self.leaves, found, coordinates.transport)
+        found.entries, found.tick = self.entries, self.tick
+        return found
 
-    def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and gradient at each row; -inf and 0 where the model is undefined."""
-        size, extra = self.space.size, sum(leaf.numel() for leaf in self.leaves)
-        padded = padded_size(size)
-        points = np.zeros((len(positions), 2 * padded + 1 + extra))
-        points[:, :size], first = positions, points.ctypes.data
-        with warnings.catch_warnings(action="ignore"):
-            for address in range(first, first + points.nbytes, points.strides[0]):
-                self.evaluator.fill(address, False, extra)
-        undefined = ~np.isfinite(points).all(-1)
-        points[undefined] = 0
-        points[undefined, 2 * padded] = -math.inf
-        slopes = points[:, padded : padded + size], points[:, 2 * padded + 1 :]
-        return points[:, 2 * padded], np.concatenate(slopes, 1)
+    def to_base(self, positions: Array) -> Array:
+        if self.transport is None:
+            return positions
+        return self.transport(torch.from_numpy(positions)).numpy()
 
-    def sites_at(self, positions: np.ndarray) -> dict[str, Tensor]:
+    def sites_at(self, positions: Array) -> dict[str, Tensor]:
         """The values of the latent sites at each row."""
-        return self.model.constrain(self.space.unflatten(torch.from_numpy(positions)))
-
-    def position_by(self, strategy: InitFn) -> np.ndarray:
-        """The position at which a strategy of the autoguides would start."""
-        try:
-            return self.space.flatten(self.model.draw_start(strategy)).numpy()
-        except (ValueError, RuntimeError):  # A vague prior's draw may overflow.
-            return self.origin
-
-    def get_params(self) -> np.ndarray:
-        parts = (leaf.detach().cpu().double().numpy().ravel() for leaf in self.leaves)
-        return np.concatenate([np.zeros(0), *parts])
-
-    def set_params(self, values: np.ndarray) -> None:
-        if self.leaves:
-            pieces = torch.from_numpy(values).split([leaf.numel() for leaf in self.leaves])
-            for leaf, piece in zip(self.leaves, pieces, strict=True):
-                leaf.detach().copy_(piece.reshape(leaf.shape))
+        return self.model.constrain(self.space.unflatten(torch.from_numpy(self.to_base(positions))))

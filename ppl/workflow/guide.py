@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,12 +19,14 @@ from ppl.distributions import (
 )
 from ppl.distributions.util import eye_like
 from ppl.infer.autoguide import AutoContinuous
+from ppl.infer.density.search import MAX_FULL_RANK
+from ppl.nn.module import pyro_method
 
-MAX_FULL_RANK = 200
 _MAX_LOW_RANK = 2000
 _RANK = 10
 _MAX_LEADERS = 8
 _INITIAL_SCALE = 0.1
+_ENTRIES_AT_ONCE = 100_000  # More would leave the cache.
 _MEAN_RADIUS = 1.3545  # Of sqrt(1 + x^2) for a standard normal x.
 
 
@@ -32,6 +36,7 @@ class WhitenedNormal(AutoContinuous):
     ``u`` stays near a standard normal, so one rate suits every model. ``basis`` is a matrix for
     the full-rank family, and otherwise a vector of scales. That family also bends its noise, as a
     plain normal gives the scale of a hierarchy some three quarters of its true spread.
+    The sparse family is skewed too, and leaves its correlations to the density's transport.
     """
 
     center: Tensor
@@ -40,6 +45,7 @@ class WhitenedNormal(AutoContinuous):
     order: Tensor
     #: Whether the guide bends, and leaves its score out of gradients. That needs the plain ELBO.
     path_derivative = False
+    family: str
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
@@ -62,6 +68,13 @@ class WhitenedNormal(AutoContinuous):
         for name, value in frame.items():
             self.register_buffer(name, value, persistent=False)
         self.start_at(start, torch.full_like(start, _INITIAL_SCALE))
+
+    def become_sparse(self) -> None:
+        """Gives up its own correlations, for coordinates that need none."""
+        if self.family == "low rank":
+            del self.mixing
+        if self.family != "sparse":
+            self.family, self.skew = "sparse", nn.Parameter(torch.zeros_like(self.shift))
 
     def _scales_first(self) -> Tensor:
         """An order of the entries. It starts with the few that may be scales of the others."""
@@ -101,6 +114,27 @@ class WhitenedNormal(AutoContinuous):
         for parameter in (self.shift, self.log_scale, *([self.mixing] if is_full else [])):
             parameter.zero_()
 
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: value.detach().clone() for name, value in self._tensors().items()}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, value in self._tensors().items():
+            value.copy_(state[name])
+
+    @contextmanager
+    def holding(self, state: dict[str, Tensor]) -> Iterator[None]:
+        """Stands for an earlier snapshot, for a while."""
+        present = self.snapshot()
+        self.restore(state)
+        try:
+            yield
+        finally:
+            self.restore(present)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
     def _factor(self) -> Tensor:
         # A row's many entries together get as much noise from the optimizer as its diagonal.
         if self.family == "full rank":
@@ -117,24 +151,29 @@ class WhitenedNormal(AutoContinuous):
             )
         return Normal(self.shift, self.log_scale.exp(), validate_args=False).to_event(1)
 
-    def _bend(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Skews standard normal noise, and lets its leading entries scale the others.
+    def _skewed(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Skews standard normal noise.
 
         Returns the result, its log density, and minus the gradient of that by the result.
         """
-        skew, radius, count = 0.9 * self.skew.tanh(), (1 + noise.square()).sqrt(), self._leaders
+        skew, radius = 0.9 * self.skew.tanh(), (1 + noise.square()).sqrt()
         skewed = noise + skew * (radius - _MEAN_RADIUS)
+        with torch.no_grad():
+            jacobian = 1 + skew * noise / radius
+            terms = (noise.square() + math.log(2 * math.pi)) / 2 + jacobian.log()
+            return skewed, -terms.sum(-1), (noise + skew / (radius**3 * jacobian)) / jacobian
+
+    def _bend(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Like :meth:`_skewed`, but also lets the leading entries scale the others."""
+        (skewed, log_density, slope), count = self._skewed(noise), self._leaders
         funnel = self.funnel / math.sqrt(max(count, 1))
         log_stretch = skewed[..., :count] @ funnel.mT
         stretch = log_stretch.exp()
         bent = torch.cat([skewed[..., :count], skewed[..., count:] * stretch], -1)
         with torch.no_grad():
-            jacobian = 1 + skew * noise / radius
-            terms = (noise.square() + math.log(2 * math.pi)) / 2 + jacobian.log()
-            slope = (noise + skew / (radius**3 * jacobian)) / jacobian
             pull = (1 - slope[..., count:] * skewed[..., count:]) @ funnel
             slope = torch.cat([slope[..., :count] + pull, slope[..., count:] / stretch], -1)
-            return bent, -terms.sum(-1) - log_stretch.sum(-1), slope
+            return bent, log_density - log_stretch.sum(-1), slope
 
     def _draw_with_path_derivative(self) -> tuple[Tensor, Tensor]:
         """A draw and its log density. An ELBO's option would double the program to compile."""
@@ -147,6 +186,10 @@ class WhitenedNormal(AutoContinuous):
                 return u, value
             slope = torch.linalg.solve_triangular(factor.detach().mT, slope[:, None], upper=True)
             return u, value - slope[:, 0] @ (u - u.detach())
+        if self.family == "sparse":
+            skewed, log_density, slope = self._skewed(noise)
+            u = self.shift + scale * skewed
+            return u, (log_density - log_det).detach() - (slope / scale).detach() @ (u - u.detach())
         if self.family == "low rank":
             mixing = self.mixing * _RANK**-0.5
             noise = noise + mixing @ torch.randn_like(mixing[0])
@@ -166,6 +209,12 @@ class WhitenedNormal(AutoContinuous):
     def _from_whitened(self, u: Tensor) -> Tensor:
         return self.center + (u @ self.basis.mT if self.basis.dim() == 2 else u * self.basis)
 
+    @pyro_method
+    def draw_one(self) -> tuple[Tensor, Tensor]:
+        """A flat vector and its log density, for a loss that scores it without sample sites."""
+        u, log_density = self._draw_with_path_derivative()
+        return self._from_whitened(u), log_density - self.log_det
+
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         name, infer = f"_{self._pyro_name}", {"is_auxiliary": True}
         if self.path_derivative:
@@ -184,11 +233,21 @@ class WhitenedNormal(AutoContinuous):
     @torch.no_grad()
     def draw_flat(self, count: int) -> tuple[Tensor, Tensor]:
         """Unconstrained draws, one in each row, and their log densities."""
+        rows = max(_ENTRIES_AT_ONCE // self.latent_dim, 1)
+        parts = [self._draw_rows(min(rows, count - start)) for start in range(0, count or 1, rows)]
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+    def _draw_rows(self, count: int) -> tuple[Tensor, Tensor]:
         if self.family == "full rank":
             bent, log_density, _ = self._bend(
                 self.shift.new_empty(count, self.latent_dim).normal_()
             )
             flat = self._from_whitened(self.shift + bent @ self._factor().mT)
+            return flat, log_density - self.log_scale.sum() - self.log_det
+        if self.family == "sparse":
+            noise = self.shift.new_empty(count, self.latent_dim).normal_()
+            skewed, log_density, _ = self._skewed(noise)
+            flat = self._from_whitened(self.shift + self.log_scale.exp() * skewed)
             return flat, log_density - self.log_scale.sum() - self.log_det
         whitened = self._whitened()
         u = whitened.sample(torch.Size([count]))

@@ -4,7 +4,6 @@ import os
 import warnings
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from ppl.common.messages import check_count
@@ -15,7 +14,7 @@ from ppl.infer.posterior import plots
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.structure import WholePlates
 from ppl.infer.posterior.summary import Comparison
-from ppl.workflow.diagnosis import Diagnosis, diagnose
+from ppl.workflow.diagnosis import Diagnosis
 from ppl.workflow.session import Session
 
 
@@ -32,8 +31,17 @@ class Fit(Posterior):
 
     @property
     def converged(self) -> bool:
-        """Whether the convergence test passed; running out of steps is not enough."""
-        return self._session.record.schedule.converged
+        """Whether the convergence test passed; running out of steps is not enough.
+
+        After NUTS, it says whether the chains have mixed.
+        """
+        record = self._session.record
+        return record.chains_mixed if record.num_chains else record.schedule.converged
+
+    @property
+    def method(self) -> str:
+        """Where the draws come from: ``"svi"`` or ``"nuts"``."""
+        return "nuts" if self._session.record.num_chains else "svi"
 
     @property
     def losses(self) -> Tensor:
@@ -41,18 +49,14 @@ class Fit(Posterior):
         return self._session.record.losses
 
     def __repr__(self) -> str:
-        state = "converged" if self.converged else "NOT converged"
-        return (
-            f"<Fit: {self._session.record.description}; {state} after {len(self.losses):,} steps>"
-        )
+        record = self._session.record
+        state = "converged" if record.schedule.converged else "NOT converged"
+        parts = record.description, f"{state} after {len(self.losses):,} steps", record.sequel
+        return f"<Fit: {'; '.join(filter(None, parts))}>"
 
     def diagnose(self) -> Diagnosis:
         """Checks the fit against the model. Print the result for the reason and a next step."""
-        session, record = self._session, self._session.record
-        if record.diagnosis is None:
-            with session.workspace.active(record.seed + 1), torch.no_grad():
-                record.diagnosis = diagnose(session.live)
-        return record.diagnosis
+        return self._session.record.diagnosis or self._session.verdict().diagnosis
 
     def check_against_nuts(
         self, /, *args: Any, num_samples: int = 1000, **kwargs: Any
@@ -84,7 +88,10 @@ class Fit(Posterior):
     def resume(
         self, /, *args: Any, steps: int | None = None, progress_bar: bool = True, **kwargs: Any
     ) -> Self:
-        """Trains for ``steps`` more steps, or until it converges. It returns this same fit."""
+        """Trains for ``steps`` more steps, or until it converges. It returns this same fit.
+
+        If the draws came from NUTS, new chains follow that are twice as long.
+        """
         if steps is not None:
             check_count("steps", steps, 1)
         args, kwargs = self._session.arguments(args, kwargs, "resume")

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +29,7 @@ _LONGEST_WINDOW = 25_600
 _MAX_STEPS, _MAX_SLOW_STEPS = 150_000, 12_000
 _MANY_PARAMETERS = 100_000
 _MAX_FAILURES = 50
+UNDEFINED = "the loss or its gradient was undefined at too many draws"
 _RISEN = "the loss had risen, which a lower rate may prevent"
 _TOLERANCE = 0.1  # In posterior standard deviations.
 
@@ -93,10 +96,12 @@ class Trainer:
         self._args, self._kwargs = problem.args, problem.kwargs
         self.losses: list[Tensor] = []
         self.not_compiled: str | None = None
+        #: Whether the latest run was free to converge, and did not.
+        self.gave_up = False
         self._guide = svi.guide if isinstance(svi.guide, WhitenedNormal) else None
 
-    def run(self, steps: int | None, progress_bar: bool) -> None:
-        """Takes exactly ``steps`` steps or, given None, as many as convergence needs."""
+    def run(self, steps: int | None, progress_bar: bool, most: int | None = None) -> None:
+        """Takes exactly ``steps`` steps or, given None, what convergence needs, up to ``most``."""
         is_short = steps is not None and steps < COST
         self.not_compiled = "there were too few steps for compiling to pay" if is_short else None
         if settings.compile_choice() is False:
@@ -105,7 +110,9 @@ class Trainer:
         with Bar(steps, progress_bar) as bar, verifying_once(self.svi), warnings.catch_warnings():
             # These are counted instead, and the verdict tells of them.
             warnings.filterwarnings("ignore", "SVI (has )?skipped|Encountered .* in the loss")
-            while done < (limit := self._limit() if steps is None else steps):
+            while done < (
+                limit := min(self._limit(), most or _MAX_STEPS) if steps is None else steps
+            ):
                 left = limit - done
                 # A short last window would give a noisy average.
                 length = left if left < 2 * schedule.window else schedule.window
@@ -113,6 +120,18 @@ class Trainer:
                 done += taken
                 if not taken or (steps is None and schedule.converged):
                     break
+        self.gave_up = steps is None and not schedule.converged
+
+    @contextmanager
+    def aside(self) -> Iterator[Schedule]:
+        """Trains on a schedule of its own, and leaves no losses or momentum behind."""
+        schedule, losses, steps = self.schedule, self.losses, self.svi.step_count
+        self.schedule, self.losses = replace(schedule), []
+        try:
+            yield self.schedule
+        finally:
+            self.schedule, self.losses, self.svi.step_count = schedule, losses, steps
+            self.svi.optim.set_state({})
 
     def start_afresh(self) -> None:
         """Forgets the progress made, as it was on other data."""
@@ -136,7 +155,7 @@ class Trainer:
         for size in filter(None, (len(range(i, steps, _CHUNKS)) for i in range(_CHUNKS))):
             losses = self._steps(size)
             if losses is None:
-                schedule.reason = "the loss or its gradient was undefined at too many draws"
+                schedule.reason = UNDEFINED
                 return 0
             self.losses.append(losses)
             chunks.append(losses[losses.isfinite()].double().mean())

@@ -61,12 +61,10 @@ def unidentified():
 @pytest.mark.parametrize(
     ("model", "guide", "reason"),
     [
-        (funnel, None, "of the sd"),
+        (funnel, AutoNormal, "of the sd"),
         (ridge, AutoNormal, "of the sd"),
         (ridge, AutoDelta, "no spread"),
-        (two_roots, None, "another mode"),
         (two_roots, AutoNormal, "another mode"),
-        (unidentified, None, "did not converge"),
     ],
 )
 def test_wrong_fit_is_flagged(model, guide, reason):
@@ -75,6 +73,12 @@ def test_wrong_fit_is_flagged(model, guide, reason):
     assert not verdict.trustworthy and reason in verdict.reason
     assert str(verdict).startswith("Not trustworthy") and "Next:" in str(verdict)
     assert "see fit.diagnose()" in str(result.summary())
+
+
+def test_improper_posterior_is_reported_at_once():
+    with pytest.warns(RuntimeWarning, match="broken down.*'free'.*improper"):
+        result = fit(unidentified)
+    assert not result.converged and not result.diagnose().trustworthy
 
 
 def test_swapped_labels_of_a_mixture_are_no_fault():

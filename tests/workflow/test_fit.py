@@ -132,15 +132,18 @@ def test_minibatches_give_the_posterior_of_all_rows():
     assert list(result.summary()) == ["level"] and len(result.summary("residual")) == 6000
 
 
-@pytest.mark.parametrize(("size", "family"), [(300, "low rank"), (2100, "mean field")])
-def test_family_follows_size(size, family):
+@pytest.mark.parametrize(
+    ("size", "loss", "family"),
+    [(300, None, "sparse"), (2100, None, "sparse"), (2100, Trace_ELBO(), "mean field")],
+)
+def test_family_follows_size(size, loss, family):
     y = 3 * torch.randn(size)
 
     def model():
         with ppl.plate("rows", size):
             ppl.sample("y", dist.Normal(ppl.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
-    result = fit(model)
+    result = fit(model, loss=loss)
     assert family in repr(result) and result.converged
     assert_matches(result.sample(3000)["z"], y.numpy() / 2, 0.5**0.5)
     if size > 1000:

@@ -1,17 +1,20 @@
 """A model's log density as a function of its continuous latents, in unconstrained space."""
 
+import copy
 import math
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ppl import poutine
-from ppl.distributions import Independent
+from ppl.distributions import DiscreteHMM, Independent
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
 from ppl.distributions.validation import is_out_of_bounds
+from ppl.infer.density.centring import Pull, from_standard, outline, to_standard
 from ppl.infer.density.initialization import InitFn
 from ppl.infer.density.prototype import Latent, Survey
 from ppl.infer.density.supports import bijection
@@ -27,18 +30,21 @@ from ppl.infer.tracing.sites import (
     plate_depth,
     sample_sites,
     split_mask,
+    unwrap,
 )
 from ppl.ops.dependence import DependenceTracker
 from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
-from ppl.poutine.util import site_is_subsample
+from ppl.poutine.util import site_is_factor, site_is_subsample
 
 Params = Mapping[str, Tensor]
 
 # Off the start, where a product with a zero would hide a dependence, and then past any hinge.
 _PROBE_OFFSETS = (0.03, 3.0, -3.0, 12.0, -12.0)
+_ENTRIES_AT_ONCE = 5_000_000
+_MIXTURES = torch.distributions.MixtureSameFamily, DiscreteHMM
 
 
 class UnsupportedModel(ValueError):
@@ -58,6 +64,7 @@ class _Inspect(Messenger):
 
     def __init__(self, method: str) -> None:
         self.nesting, self.enumerates, self._method = 0, False, method
+        self.is_mixture = self.has_factor = False
 
     def _pyro_sample(self, msg: Message) -> None:
         name, self.nesting = msg["name"], max(self.nesting, plate_depth([msg]))
@@ -69,6 +76,8 @@ class _Inspect(Messenger):
                     "data at once: run the model without a subsample_size or subsample."
                 )
         if not _is_open(msg):
+            self.is_mixture |= isinstance(unwrap(msg["fn"]), _MIXTURES)
+            self.has_factor |= site_is_factor(msg)
             return
         if not hasattr(msg["fn"], "log_prob"):
             raise UnsupportedModel(f"Site {name!r} has no log_prob, so MCMC cannot sample it.")
@@ -87,12 +96,25 @@ class _Complete(Exception):
 
 
 class _Constrain(Messenger):
-    """Gives each continuous latent its value, by the support that it has in this very run."""
+    """Gives each continuous latent its value, by the support that it has in this very run.
 
-    def __init__(self, density: "ModelDensity", params: Params, values_only: bool = False) -> None:
+    The sites in ``muted`` add nothing to the density. With ``is_plain``, ``params`` are in the
+    model's own coordinates, and ``standard`` gets them in the density's.
+    """
+
+    def __init__(
+        self,
+        density: "ModelDensity",
+        params: Params,
+        values_only: bool = False,
+        muted: Collection[str] = (),
+        is_plain: bool = False,
+    ) -> None:
         self._density, self._params, self._values_only = density, params, values_only
+        self._muted, self._is_plain = muted, is_plain
         self.values: dict[str, Tensor] = {}
-        self.terms: dict[str, Tensor] = {}
+        self.terms: list[Tensor] = []
+        self.standard = dict(params)
 
     def _pyro_sample(self, msg: Message) -> None:
         if not (_is_open(msg) and _is_continuous(msg)):
@@ -101,6 +123,13 @@ class _Constrain(Messenger):
         if name not in self._params:
             _refuse_changing_site(name)
         free, transform = self._params[name], density.transform_of(name, msg["fn"].support)
+        terms = []
+        if name in density.pulls and (prior := outline(msg["fn"])) is not None:
+            if self._is_plain:
+                self.standard[name] = to_standard(prior, density.pulls[name], free)
+            else:
+                free, log_sd = from_standard(prior, density.pulls[name], free)
+                terms.append(log_sd.expand(free.shape))
         msg["value"] = value = transform(free)
         if value.shape != density.latents[name].shape or (
             name in self.values and not torch.equal(value, self.values[name])
@@ -109,9 +138,12 @@ class _Constrain(Messenger):
                 f"The support or shape of site {name!r} depends on a discrete site, so no one "
                 "value suits all of its values. Sample on a fixed support, and rescale the draw."
             )
-        self.values[name] = value
-        if not self._values_only:
-            self.terms[name] = self._log_jacobian(msg, transform, free)
+        is_new, self.values[name] = name not in self.values, value
+        if name in self._muted:
+            msg["mask"] = False
+        elif not self._values_only:
+            if is_new:  # Sequential enumeration comes here once for each branch.
+                self.terms += [*terms, self._log_jacobian(msg, transform, free)]
         elif len(self.values) == len(self._params):
             raise _Complete
 
@@ -157,6 +189,16 @@ class ModelDensity:
         #: For a masked site, the entries that the rest of the model does not read either.
         self.unused: dict[str, Tensor] = {}
         self._has_masks = False
+        #: The hierarchical sites whose coordinates are standardised: see centring.py.
+        self.pulls: dict[str, Pull] = {}
+        #: Whether the model has components that could swap labels, and whether it has a factor.
+        self.is_mixture = self.has_factor = False
+
+    def with_pulls(self, pulls: Mapping[str, Pull]) -> "ModelDensity":
+        """The same posterior in other coordinates."""
+        other = copy.copy(self)
+        other.pulls = dict(pulls)
+        return other
 
     @property
     def _model(self) -> Model:
@@ -175,7 +217,7 @@ class ModelDensity:
 
     def moves(self, name: str) -> bool:
         """Whether a site's transform depends on other latents."""
-        return self._given is None and self.latents[name].moving
+        return name in self.pulls or (self._given is None and self.latents[name].moving)
 
     def draw_start(self, init_strategy: InitFn) -> dict[str, Tensor]:
         """Runs the model with the values that the strategy chooses; gives them unconstrained."""
@@ -190,15 +232,36 @@ class ModelDensity:
         sites = {name: site for name, site in survey.sites.items() if _is_continuous(site)}
         if not self.latents:
             self.latents = {name: survey.latents[name] for name in sites}
-            self._enumerates = inspect.enumerates
+            self._enumerates, self.has_factor = inspect.enumerates, inspect.has_factor
+            self.is_mixture = inspect.is_mixture or inspect.enumerates
             self._nesting = inspect.nesting if self._nesting is None else self._nesting
             self._has_masks = any(_tensor_masks(sites))
         for name in sites.keys() ^ self.latents.keys():
             _refuse_changing_site(name)
-        return {
+        free = {
             name: self.transform_of(name, site["fn"].support).inv(site["value"]).detach()
             for name, site in sites.items()
         }
+        return self.standardise(free)
+
+    def standardise(self, plain: Params) -> dict[str, Tensor]:
+        """A point of the model's own unconstrained coordinates, in those of this density."""
+        handler = _Constrain(self, plain, values_only=True, is_plain=True)
+        if self.pulls:
+            with torch.no_grad(), poutine.block(), suppress(_Complete):
+                handler(self._model)(*self._args, **self._kwargs)
+        return handler.standard
+
+    def children_slopes(self, params: Params, names: Collection[str]) -> dict[str, Tensor]:
+        """The gradient for the named sites, without that of their own priors."""
+        probe = {name: x.detach().requires_grad_(name in names) for name, x in params.items()}
+        with torch.enable_grad(), poutine.block():
+            handler = _Constrain(self, probe, muted=names)
+            total = _add_up([*self._terms(handler), *handler.terms])
+            if not total.requires_grad:
+                return {name: torch.zeros_like(probe[name]) for name in names}
+            slopes = torch.autograd.grad(total, [probe[x] for x in names], materialize_grads=True)
+        return dict(zip(names, slopes, strict=True))
 
     def find_unused(self, params: Params) -> None:
         """Notes the entries that are always masked, and on which the density does not depend."""
@@ -243,7 +306,7 @@ class ModelDensity:
         terms = self._terms(handler, audit)
         for name in params.keys() - handler.values.keys():
             _refuse_changing_site(name)
-        return _add_up([*terms, *handler.terms.values()])
+        return _add_up([*terms, *handler.terms])
 
     def _terms(self, handler: _Constrain, audit: bool = False) -> list[Tensor]:
         model = handler(self._model)
@@ -266,7 +329,18 @@ class ModelDensity:
         count = len(next(iter(draws.values())))
         with torch.no_grad(), poutine.block():
             if count and any(map(self.moves, draws)):
-                return map_draws(self._values, draws, count, parallel=True)
+                tensors = [x[0] for x in draws.values()] + [x[0] for x in self.pulls.values()]
+                rows = max(_ENTRIES_AT_ONCE // max(sum(map(Tensor.numel, tensors)), 1), 1)
+                parts = [
+                    map_draws(
+                        self._values,
+                        {name: x[start : start + rows] for name, x in draws.items()},
+                        min(rows, count - start),
+                        parallel=True,
+                    )
+                    for start in range(0, count, rows)
+                ]
+                return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
             return {
                 name: self.transform_of(name, self.latents[name].support)(free)
                 for name, free in draws.items()

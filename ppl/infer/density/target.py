@@ -107,11 +107,12 @@ class Target:
             self.report = replace(self.report, compile_seconds=perf_counter() - began)
 
     @property
-    def work(self) -> int | None:
-        """How many numbers a compiled gradient touches; None if it is eager."""
+    def effort(self) -> tuple[int, int] | None:
+        """How many tensors and numbers a compiled gradient touches; None if it is eager."""
         if self._recording is None:
             return None
-        return sum(storage.size for storage in self._recording.recorder.tape.storages)
+        storages = self._recording.recorder.tape.storages
+        return len(storages), sum(storage.size for storage in storages)
 
     def spread(self, threads: int) -> None:
         """Makes an evaluator for each of that many threads, if the gradient is compiled."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl.infer.mcmc.native.metric import Metric
 
-_FIRST_WINDOW = 5
+FIRST_WINDOW = 5
 _GROWTH = 1.4
 _FINAL_SHARE = 0.15
 _MIN_WARMUP = 20
@@ -25,12 +25,12 @@ _MAX_DRAWS_FOR_DIRECTIONS = 200
 _MIN_RANK_LIMIT, _MAX_DIRECTION_ENTRIES = 4, 2**15
 
 
-def metric_windows(warmup_steps: int) -> list[int]:
+def metric_windows(warmup_steps: int, first: int = FIRST_WINDOW) -> list[int]:
     """The lengths of the windows that end in a new metric. The rest tunes the step size alone."""
     if warmup_steps < _MIN_WARMUP:
         return []
     left = warmup_steps - max(int(warmup_steps * _FINAL_SHARE), _MIN_WARMUP // 2)
-    windows, length = [], float(_FIRST_WINDOW)
+    windows, length = [], float(first)
     while left >= length * (1 + _GROWTH):
         windows.append(int(length))
         left, length = left - int(length), length * _GROWTH

@@ -19,8 +19,7 @@ from ppl.infer.mcmc import checks, util
 from ppl.infer.mcmc.checks import ConvergenceWarning
 from ppl.infer.mcmc.hmc import HMC
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
-from ppl.infer.mcmc.native.state import Stat
-from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, RunPlan
+from ppl.infer.mcmc.runs import HamiltonianRun, Hook, KernelRun, Outcome, RunPlan, stats_by_name
 from ppl.infer.posterior import arviz_export
 from ppl.infer.posterior.engines import from_chains
 from ppl.infer.posterior.matching import FittedLabels
@@ -30,11 +29,6 @@ from ppl.poutine.frames import naming_unconverted
 from ppl.util import user_stacklevel
 
 __all__ = ["MCMC"]
-
-_STAT_DTYPES = {
-    **dict.fromkeys((Stat.n_steps, Stat.tree_depth), torch.int64),
-    **dict.fromkeys((Stat.diverging, Stat.reached_max_treedepth, Stat.accepted), torch.bool),
-}
 
 
 class MCMC:
@@ -147,14 +141,7 @@ class MCMC:
 
     def get_sample_stats(self, group_by_chain: bool = False) -> dict[str, Tensor]:
         """What HMC or NUTS noted of each draw, such as ``diverging``, under ArviZ's names."""
-        chains = [
-            {
-                stat.name: torch.tensor(x.stats[:, stat]).to(_STAT_DTYPES.get(stat, torch.float64))
-                for stat in Stat
-            }
-            for x in self._finished().values()
-            if x.stats is not None
-        ]
+        chains = [stats_by_name(x.stats) for x in self._finished().values() if x.stats is not None]
         return util.select_samples(_join(chains, group_by_chain), None, group_by_chain)
 
     def diagnostics(self) -> dict[str, Any]:

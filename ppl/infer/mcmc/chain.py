@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ppl.infer.density.target import Evaluator, padded_size
-from ppl.infer.mcmc.adaptation import estimate_metric, metric_windows, starting_metric
+from ppl.infer.mcmc.adaptation import FIRST_WINDOW, estimate_metric, metric_windows, starting_metric
 from ppl.infer.mcmc.native.metric import Metric
 from ppl.infer.mcmc.native.state import LANES, Part, Stat, State
 from ppl.infer.mcmc.native.step_size import cautious_share, restart_averaging
@@ -41,6 +41,7 @@ class Tuning:
     max_steps: int = 1
     jitters: bool = False
     metric: Metric | None = None  # The first one; by default, the identity.
+    first_window: int = FIRST_WINDOW  # A good first metric should not give way to a few draws.
     cautious_share: float = 0.0  # Of draws that take smaller steps, unless warm-up estimates it.
 
 
@@ -169,7 +170,9 @@ class Chain:
     def _warm_up_and_draw(self) -> Iterator[None]:
         """Yields each time that it has set out some transitions for the native sampler."""
         tuning, state = self._tuning, self._state
-        windows = metric_windows(self.warmup_steps) if tuning.adapt_metric else []
+        windows = (
+            metric_windows(self.warmup_steps, tuning.first_window) if tuning.adapt_metric else []
+        )
         tunes_step = tuning.adapt_step_size and self.warmup_steps > 0
         if windows and tuning.metric is None:
             self._set_metric(starting_metric(self._sample[Part.GRADIENT, : self._size]))

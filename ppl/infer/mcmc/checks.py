@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.common.messages import count
+
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
+_FAR_R_HAT, _CHANCE_SHARE = 1.03, 0.05
 _MIN_FLOATS_PER_SD = 16
 _MAX_DENSITY_ROUNDING = 0.1
 
@@ -32,20 +35,38 @@ def _worst(values: Mapping[str, Tensor]) -> tuple[float, str]:
     return worst
 
 
-def transition_problems(stats: Mapping[str, Tensor]) -> Iterator[str]:
-    """The faults that show in the statistics of the transitions, grouped by chain."""
+def _beyond(values: Mapping[str, Tensor], limit: float, far: float) -> tuple[float, str] | None:
+    """The worst entry above the limit, with a count of the others.
+
+    These statistics are noisy. So a few entries of a long site may pass the limit, if not by far.
+    """
+    over = {site: int((x > limit).sum()) for site, x in values.items()}
+    faulty = {
+        site: x
+        for site, x in values.items()
+        if over[site] > _CHANCE_SHARE * int((~x.isnan()).sum()) or (x > far).any()
+    }
+    if not faulty:
+        return None
+    (worst, name), others = _worst(faulty), sum(over.values()) - 1
+    return worst, name + f" (and {count(others, 'other entry', 'other entries')})" * (others > 0)
+
+
+def transition_problems(stats: Mapping[str, Tensor], remedy: str = "") -> Iterator[str]:
+    """The faults that show in the statistics of the transitions, grouped by chain.
+
+    ``remedy`` is a sentence on the model's coordinates, where better ones are known.
+    """
     total = stats["diverging"].numel()
-    if count := int(stats["diverging"].sum()):
+    if divergent := int(stats["diverging"].sum()):
         yield (
-            f"{count} of {total} draws ended in a divergence, so the sampler may have missed a "
-            "part of the posterior. Raise target_accept_prob, or reparameterise the model, as "
-            "with LocScaleReparam for a hierarchical prior."
+            f"{divergent} of {total} draws ended in a divergence, so the sampler may have missed "
+            f"a part of the posterior. {remedy or 'Raise target_accept_prob.'}"
         )
-    if count := int(stats["reached_max_treedepth"].sum()):
+    if cut := int(stats["reached_max_treedepth"].sum()):
         yield (
-            f"{count} of {total} draws reached the maximum tree depth before they turned back, "
-            "which makes the chains slow. Raise max_tree_depth, try full_mass=True, or "
-            "reparameterise the model."
+            f"{cut} of {total} draws reached the maximum tree depth before they turned back, "
+            "which makes the chains slow. Raise max_tree_depth, or try full_mass=True."
         )
     if stuck := (~stats["accepted"].any(1)).nonzero()[:, 0].tolist():
         yield f"The chains {stuck} never moved. Warm up for longer, or lower the step size."
@@ -63,26 +84,31 @@ def rounding_problems(samples: Mapping[str, Tensor], log_density: Tensor) -> Ite
 
 
 def mixing_problems(
-    samples: Mapping[str, Tensor], diagnostics: Mapping[str, Mapping[str, Tensor]]
+    samples: Mapping[str, Tensor],
+    diagnostics: Mapping[str, Mapping[str, Tensor]],
+    advises: bool = True,
 ) -> Iterator[str]:
     """The faults that show in the draws, grouped by chain."""
     if not samples:
         return
     chains, draws = next(iter(samples.values())).shape[:2]
-    r_hat, name = _worst({site: x["r_hat"] for site, x in diagnostics.items()})
-    if r_hat > MAX_R_HAT:
+    if found := _beyond(
+        {site: x["r_hat"] for site, x in diagnostics.items()}, MAX_R_HAT, _FAR_R_HAT
+    ):
         yield (
-            f"R-hat is {r_hat:.3f} for {name}, above {MAX_R_HAT}: the chains, or their halves, "
-            "disagree. Run them for longer, and look for several modes."
+            f"R-hat is {np.ceil(found[0] * 1000) / 1000} for {found[1]}, above {MAX_R_HAT}: the "
+            "chains, or their halves, disagree." + " Run them for longer." * advises
         )
     sizes = {site: -x["n_eff"].minimum(x["ess_tail"]) for site, x in diagnostics.items()}
-    size, name = _worst(sizes)
+    needed = MIN_ESS_PER_CHAIN * chains
     if draws < 4:
         yield f"A chain of {draws} draws is too short to have an effective sample size."
-    elif -size < MIN_ESS_PER_CHAIN * chains:
+    elif found := _beyond(sizes, -needed, -needed / 3):
         yield (
-            f"The effective sample size (ESS) is only {-size:.0f} for {name}, below "
-            f"{MIN_ESS_PER_CHAIN} a chain, so its summaries are noisy. Take more draws."
+            f"The effective sample size (ESS) is only {int(-found[0])} for {found[1]}, below the "
+            f"{needed} wanted of {count(chains, 'chain')}, so summaries are noisy."
+            + " Take more draws."
+            * advises
         )
     for site, x in samples.items():
         if not x.isfinite().all():

@@ -1,12 +1,8 @@
 """Running chains: ppl's own kernels side by side, and any other kernel one chain at a time."""
 
-import contextvars
 import math
-import os
-import queue
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +15,21 @@ from ppl.infer import ranks
 from ppl.infer.density.log_density import ModelDensity, Params
 from ppl.infer.density.problem import Transforms
 from ppl.infer.density.start import split_by_chain
-from ppl.infer.density.target import Evaluator, Target
+from ppl.infer.density.target import Target
 from ppl.infer.mcmc.chain import Chain, draw_key
 from ppl.infer.mcmc.hmc import HMC, chain_diagnostics
 from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.mcmc.native.state import Stat
+from ppl.infer.mcmc.threads import SideBySide
 from ppl.poutine.labels import Labels
 from ppl.util import user_stacklevel
 
 Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]
 
-_ROUND_SECONDS = 0.1
+_STAT_DTYPES = {
+    **dict.fromkeys((Stat.n_steps, Stat.tree_depth), torch.int64),
+    **dict.fromkeys((Stat.diverging, Stat.reached_max_treedepth, Stat.accepted), torch.bool),
+}
 
 
 class RunPlan(NamedTuple):
@@ -74,13 +74,9 @@ class Outcome(NamedTuple):
     diagnostics: dict[str, Any]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _rounds_alone(report: Report) -> int:
-    """A short run is over before further threads could have their own programs."""
-    return 1 + int(report.compile_seconds / 2 / _ROUND_SECONDS)
+def stats_by_name(stats: np.ndarray) -> dict[str, Tensor]:
+    """The columns of a table with a row of ``Stat`` for each draw."""
+    return {x.name: torch.tensor(stats[:, x]).to(_STAT_DTYPES.get(x, torch.float64)) for x in Stat}
 
 
 class HamiltonianRun:
@@ -130,23 +126,17 @@ class HamiltonianRun:
         if kernel._warns_if_eager and not self.report.compiled:
             message = f"MCMC runs the model eagerly, which is slow, because {self.report.reason}."
             warnings.warn(message, stacklevel=user_stacklevel())
-        threads = min(len(chains), _cores()) if self.report.compiled and not plan.hook else 1
-        with plan.bar(len(chains)) as bar, ThreadPoolExecutor(threads) as pool:
-            rounds_alone = _rounds_alone(self.report)
-            while active := [n for n, chain in chains.items() if chain.done < plan.steps]:
-                if plan.hook is not None:
-                    self._step_with_hook(active)
-                elif rounds_alone > 0 or min(threads, len(active)) == 1:
-                    for number in active:
-                        seconds = _ROUND_SECONDS / len(active)
-                        chains[number].advance(self._target.evaluators[0], seconds, plan.steps)
-                else:
-                    self._advance_in_threads(pool, min(threads, len(active)), active)
-                rounds_alone -= 1
+        with plan.bar(len(chains)) as bar:
+
+            def show() -> None:
                 done = [chain.done for chain in chains.values()]
-                plan.show(
-                    bar, sum(done), min(done), self._details() if plan.shows_progress else None
-                )
+                details = self._details() if plan.shows_progress else None
+                plan.show(bar, sum(done), min(done), details)
+
+            for _ in range(0 if plan.hook is None else plan.steps):
+                self._step_with_hook(numbers)
+                show()
+            SideBySide(list(chains.values()), self._target).advance(plan.steps, show)
 
     def outcomes(self) -> dict[int, Outcome]:
         return {
@@ -169,31 +159,6 @@ class HamiltonianRun:
             chain.advance(self._target.evaluators[0], math.inf, chain.done + 1)
             params = kernel._space.unflatten(torch.tensor(chain.position, device="cpu"))
             self._plan.call_hook(kernel, params, number, chain.done - 1)
-
-    def _advance_in_threads(
-        self, pool: ThreadPoolExecutor, threads: int, active: Sequence[int]
-    ) -> None:
-        self._target.spread(threads)
-        idle: queue.SimpleQueue[Evaluator] = queue.SimpleQueue()
-        for evaluator in self._target.evaluators:
-            idle.put(evaluator)
-
-        def advance(chain: Chain, seconds: float) -> None:
-            evaluator = idle.get()
-            try:
-                chain.advance(evaluator, seconds, self._plan.steps)
-            finally:
-                idle.put(evaluator)
-
-        # Chains that lag get a thread first, and the rest wait for the next round.
-        chosen = sorted((self._chains[n] for n in active), key=lambda chain: chain.done)[:threads]
-        # A copy of the context carries a private parameter store into the thread.
-        jobs = [
-            pool.submit(contextvars.copy_context().run, advance, chain, _ROUND_SECONDS)
-            for chain in chosen
-        ]
-        for job in jobs:
-            job.result()
 
 
 class KernelRun:

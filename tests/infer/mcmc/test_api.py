@@ -16,6 +16,7 @@ import ppl.distributions as dist
 from ppl.infer import HMC, MCMC, NUTS
 from ppl.infer.autoguide import init_to_value
 from ppl.infer.mcmc import ConvergenceWarning, MCMCKernel, runs
+from ppl.infer.mcmc import threads as scheduling
 from ppl.infer.mcmc.util import initialize_model, summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.infer.mcmc.ConvergenceWarning")
@@ -64,9 +65,9 @@ def test_draws_depend_on_the_seed_and_not_on_how_the_work_is_cut(monkeypatch):
     assert not torch.equal(expected, draws(seed=1)) and not torch.equal(expected[0], expected[1])
     assert torch.equal(expected, draws(hook_fn=lambda *_: None))
     threads, advance = set(), runs.Chain.advance
-    monkeypatch.setattr(runs, "_cores", lambda: 2)
-    monkeypatch.setattr(runs, "_rounds_alone", lambda report: 0)
-    monkeypatch.setattr(runs, "_ROUND_SECONDS", 1e-3)
+    monkeypatch.setattr(scheduling, "_cores", lambda: 2)
+    monkeypatch.setattr(scheduling, "_rounds_alone", lambda report: 0)
+    monkeypatch.setattr(scheduling, "_ROUND_SECONDS", 1e-3)
     monkeypatch.setattr(
         runs.Chain, "advance", lambda *args: threads.add(threading.get_ident()) or advance(*args)
     )
@@ -152,7 +153,7 @@ def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
     ppl.set_rng_seed(0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs.RunPlan, "show", show)
-        patch.setattr(runs, "_ROUND_SECONDS", 0.01)
+        patch.setattr(scheduling, "_ROUND_SECONDS", 0.01)
         mcmc.run()
     kept = mcmc.get_samples(group_by_chain=True)["loc"]
     assert 100 < kept.shape[1] < 1_000_000 and (mcmc.get_samples()["loc"] != 0).all()

@@ -7,19 +7,16 @@ density, which is unbounded in the neck of a hierarchical model, that has a usef
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ppl.infer.autoguide import init_to_sample
-from ppl.workflow.density import Density
-from ppl.workflow.guide import MAX_FULL_RANK
+from ppl.infer.density.initialization import InitFn, init_to_sample
+from ppl.infer.density.surface import Array, Surface, normals
 
-Array = np.ndarray
-
-_MORE_STARTS = 5
+MAX_FULL_RANK = 200
+_MOST_STARTS, _MORE_STARTS = 25, 5
 _MEMORY = 20
 _PATIENCE = 10
 _HALVINGS = 20
@@ -34,46 +31,60 @@ class Mode(NamedTuple):
     params: Array
 
 
-def normals(*shape: int) -> Array:
-    return torch.randn(shape, dtype=torch.float64, device="cpu").numpy()
-
-
-def find_modes(density: Density, count: int | None = None) -> list[Mode]:
+def find_modes(
+    surface: Surface,
+    count: int | None = None,
+    among_data: InitFn | None = None,
+    seconds: float = 0.25,
+) -> list[Mode]:
     """Mean-field approximations from ``count`` starts, the best first.
 
-    By default there are as many as are cheap, and more for a mixture or if they disagree.
+    By default there are as many as take about ``seconds``, and more if they disagree. A mixture
+    passes ``among_data``, a strategy for its locations, and always gets more.
     """
-    size, params = len(density.origin), density.get_params()
-    usual = density.affordable(1.0, 1000 if size > 10 else 3000, 5000) // 1000 if size else 1
-    half = normals(density.affordable(1.0, 2000, 4000) // 1000, size)
+    size, limit = len(surface.origin), surface.spent + seconds
+    usual = surface.affordable(4 * seconds, 1000 if size > 10 else 3000, 5000) // 1000
+    usual, most = (usual, _MOST_STARTS) if size else (1, _MORE_STARTS)
+
+    def starts(modes: list[Mode]) -> Iterator[Array]:
+        fresh = _starts(surface, among_data)
+        for number in range(count or most):
+            if count is None and number >= usual and (surface.spent > limit or not size):
+                is_settled = among_data is None and _agree(surface, modes)
+                if is_settled or number >= _MORE_STARTS * usual:
+                    return
+            yield _hop(modes) if modes and number > 5 and number % 3 == 1 else next(fresh)
+
+    return descend(surface, starts)
+
+
+def descend(surface: Surface, starts: Callable[[list[Mode]], Iterable[Array]]) -> list[Mode]:
+    """The distinct ends of searches, the best first. ``starts`` sees those found so far."""
+    size, params = len(surface.origin), surface.get_params()
+    half = normals(surface.affordable(1.0, 2000, 4000) // 1000, size)
     noise = np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0)) if size else half[:1]
-    iterations = density.affordable(2.0, 600, 8000) // len(noise)
+    iterations = surface.affordable(2.0, 600, 8000) // len(noise)
     if size <= MAX_FULL_RANK and not len(params):  # Newton steps are quicker along a ridge.
         iterations = min(iterations, 200)
     modes: list[Mode] = []
-    starts = _starts(density)
     with np.errstate(all="ignore"):
-        for number in range(count or _MORE_STARTS * usual):
-            is_mixture = bool(density.problem.summed)
-            if count is None and number == usual and not is_mixture and _agree(density, modes):
-                break
-            start = _hop(modes) if modes and number > 5 and number % 2 else next(starts)
+        for number, start in enumerate(starts(modes)):
             jitter = normals(len(params)) if number and not size else 0
-            mode = _mean_field(density, start, params + jitter, noise, iterations, modes)
+            mode = _mean_field(surface, start, params + jitter, noise, iterations, modes)
             if mode.elbo > -math.inf and not _is_known(mode, modes):
                 modes.append(mode)
-    density.set_params(params)
+    surface.set_params(params)
     return sorted(modes, key=lambda mode: -mode.elbo)
 
 
-def are_apart(density: Density, first: Array, second: Array) -> bool:
+def are_apart(surface: Surface, first: Array, second: Array) -> bool:
     """Whether a valley lies between two points. Searches that stall along a ridge have none."""
-    values = density.at(np.linspace(first, second, 12))[0]
+    values = surface.at(np.linspace(first, second, 12))[0]
     return bool(values[1:-1].min() < min(values[0], values[-1]) - 1)
 
 
-def _agree(density: Density, modes: list[Mode]) -> bool:
-    return bool(modes) and not any(are_apart(density, modes[0].loc, x.loc) for x in modes[1:])
+def _agree(surface: Surface, modes: list[Mode]) -> bool:
+    return bool(modes) and not any(are_apart(surface, modes[0].loc, x.loc) for x in modes[1:])
 
 
 def _is_known(mode: Mode, modes: list[Mode]) -> bool:
@@ -84,14 +95,17 @@ def _is_known(mode: Mode, modes: list[Mode]) -> bool:
     )
 
 
-def _starts(density: Density) -> Iterator[Array]:
-    """Mirrored pairs find both modes of a symmetric posterior."""
-    yield density.origin
+def _starts(surface: Surface, among_data: InitFn | None) -> Iterator[Array]:
+    """Mirrored pairs find both modes of a symmetric posterior, and draws those of a prior."""
+
+    def by(*strategies: InitFn) -> Iterator[Array]:
+        return (x for x in map(surface.position_by, strategies) if x is not None)
+
+    yield surface.origin
     for reach in itertools.cycle([1.2, 2.5]):
-        nearby = reach * normals(len(density.origin))
+        nearby = reach * normals(len(surface.origin))
         yield from (nearby, -nearby)
-        for strategy in (init_to_sample, *[density.problem.start_among_data] * 3):
-            yield density.position_by(strategy)
+        yield from by(init_to_sample, *[among_data or init_to_sample] * 3)
 
 
 def _hop(modes: list[Mode]) -> Array:
@@ -103,15 +117,15 @@ def _hop(modes: list[Mode]) -> Array:
 
 
 def _mean_field(
-    density: Density, start: Array, params: Array, noise: Array, iterations: int, known: list[Mode]
+    surface: Surface, start: Array, params: Array, noise: Array, iterations: int, known: list[Mode]
 ) -> Mode:
     size = len(start)
     loc, log_scale, rest = slice(size), slice(size, 2 * size), slice(2 * size, None)
 
     def objective(x: Array) -> tuple[float, Array]:
-        density.set_params(x[rest])
+        surface.set_params(x[rest])
         offsets = noise * np.exp(x[log_scale])
-        values, slopes = density.at(x[loc] + offsets)
+        values, slopes = surface.at(x[loc] + offsets)
         mean = slopes.mean(0)
         by_scale = (slopes[:, loc] * offsets).mean(0) + 1
         return -values.mean() - x[log_scale].sum(), -np.concatenate(
@@ -122,7 +136,7 @@ def _mean_field(
         return np.concatenate([np.exp(2 * x[log_scale]), np.full(size, 0.5), np.ones(len(params))])
 
     for initial, reach in ((-2, 1), (-6, 1), (-8, 0.03), (-12, 0.001), (-20, 0)):
-        near = density.origin + reach * (start - density.origin)  # The model is defined there.
+        near = surface.origin + reach * (start - surface.origin)  # The model is defined there.
         x = np.concatenate([near, np.full(size, initial), params])
         if objective(x)[0] < math.inf:
             break
@@ -188,18 +202,18 @@ def _inverse_hessian_times(
     return result
 
 
-def add_correlations(density: Density, mode: Mode) -> Mode:
+def add_correlations(surface: Surface, mode: Mode) -> Mode:
     """Goes on to a full covariance, by Newton steps with the Hessian averaged over the draws.
 
     Regressing gradients on draws gives that average, exactly so for a normal posterior.
     """
     size = len(mode.loc)
-    count = max(density.affordable(0.02, 8, 3 * size + 100), size + 4)
+    count = max(surface.affordable(0.02, 8, 3 * size + 100), size + 4)
     noise = np.linalg.qr(normals(count, size))[0] * math.sqrt(count)
     noise = np.concatenate([noise, -noise])
 
     def evaluate(loc: Array, root: Array) -> tuple[float, Array]:
-        values, slopes = density.at(loc + noise @ root.T)
+        values, slopes = surface.at(loc + noise @ root.T)
         return values.mean() + np.linalg.slogdet(root)[1], slopes[:, :size] @ root
 
     with np.errstate(all="ignore"):
