@@ -65,7 +65,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the heavier subpackages on first use, which keeps ``import ppl`` quick."""
-    if name in ("compiler", "infer", "optim", "workflow"):
+    if name in ("compiler", "contrib", "infer", "optim", "workflow"):
         return importlib.import_module(f"ppl.{name}")
     if name in ("fit", "load", "render_model"):
         return getattr(importlib.import_module("ppl.workflow"), name)

@@ -17,57 +17,47 @@ ABSENT = {
     "iarange irange": "`ppl.plate`",
     "barrier": "the value itself, since ppl has no lazy values",
     "log": "Python's `logging`",
-    "AffineBeta": "`TransformedDistribution(Beta(a, b), AffineTransform(loc, scale))`",
     "AVFMultivariateNormal OMTMultivariateNormal": "`MultivariateNormal`",
-    "ExtendedBinomial ExtendedBetaBinomial": "`Binomial` or `BetaBinomial` under a mask",
     "GaussianScaleMixture MixtureOfDiagNormals MixtureOfDiagNormalsSharedCovariance": (
         "`MixtureSameFamily`, or an enumerated site"
     ),
-    "GammaGaussianHMM GaussianMRF IndependentHMM LinearHMM": (
+    "GammaGaussianHMM GaussianMRF LinearHMM": (
         "`GaussianHMM`, which takes batches, or a loop over latent states"
     ),
-    "GroupedNormalNormal LogNormalNegativeBinomial": "a latent effect in a plate",
-    "LKJCorrCholesky": "`LKJCholesky`",
-    "NanMaskedNormal NanMaskedMultivariateNormal": '`ppl.sample(..., missing="skip")`',
-    "ProjectedNormal VonMises3D sphere Normalize": "a normal vector, divided by its length",
+    "GroupedNormalNormal": "a latent effect in a plate",
+    "NanMaskedMultivariateNormal": '`ppl.sample(..., missing="skip")`',
+    "VonMises3D": "`ProjectedNormal`",
     "SineBivariateVonMises SineSkewed": "`VonMises`",
-    "SkewLogistic SoftAsymmetricLaplace SoftLaplace": "`Logistic` or `AsymmetricLaplace`",
+    "SoftAsymmetricLaplace": "`SkewLogistic` or `AsymmetricLaplace`",
     "Stable StableWithLogProb": "`StudentT`, for heavy tails",
     "CoalescentRateLikelihood CoalescentTimes CoalescentTimesWithRate OneOneMatching "
     "OneTwoMatching Rejector SpanningTree TruncatedPolyaGamma": (
         "a subclass of `TorchDistribution`, or `ppl.factor`"
     ),
     "corr_cholesky_constraint CorrLCholeskyTransform": "`corr_cholesky`, `CorrCholeskyTransform`",
-    "AffineAutoregressive AffineCoupling ConditionalAffineAutoregressive ConditionalAffineCoupling "
-    "ConditionalSpline ConditionalSplineAutoregressive SplineAutoregressive SplineCoupling": (
-        "the function of that name in lower case, such as `affine_autoregressive`"
-    ),
-    "BlockAutoregressive NeuralAutoregressive ConditionalNeuralAutoregressive Polynomial "
-    "block_autoregressive neural_autoregressive conditional_neural_autoregressive polynomial": (
+    "NeuralAutoregressive ConditionalNeuralAutoregressive Polynomial "
+    "neural_autoregressive conditional_neural_autoregressive polynomial": (
         "`zuko.flows.NAF` or `zuko.flows.SOSPF`, in `FlowDistribution` or `AutoNormalizingFlow`"
     ),
-    "BatchNorm GeneralizedChannelPermute Householder MatrixExponential Planar Radial Sylvester "
+    "GeneralizedChannelPermute Householder MatrixExponential Sylvester "
     "ConditionalGeneralizedChannelPermute ConditionalHouseholder ConditionalMatrixExponential "
-    "ConditionalPlanar ConditionalRadial batchnorm generalized_channel_permute householder "
-    "matrix_exponential planar radial sylvester conditional_generalized_channel_permute "
+    "ConditionalPlanar ConditionalRadial generalized_channel_permute householder "
+    "matrix_exponential sylvester conditional_generalized_channel_permute "
     "conditional_householder conditional_matrix_exponential conditional_planar "
     "conditional_radial": "`affine_coupling` or `spline_coupling`, with `permute` between layers",
     "ELUTransform LeakyReLUTransform elu leaky_relu": "`SoftplusTransform` or `spline`",
     "PositivePowerTransform": "`PowerTransform`",
     "SimplexToOrderedTransform": "`OrderedTransform`",
-    "DiscreteCosineTransform HaarTransform DiscreteCosineReparam HaarReparam UnitJacobianReparam "
-    "DCTAdam": "independent increments and their `cumsum`, or `GaussianHMM`",
-    "AutoRegressiveNN ConditionalAutoRegressiveNN MaskedLinear": "`zuko.nn.MaskedMLP`",
+    "DCTAdam": "`ClippedAdam`, on a model under `DiscreteCosineReparam`",
     "AutoMessenger AutoNormalMessenger": "`AutoNormal`",
     "AutoHierarchicalNormalMessenger AutoRegressiveMessenger": (
         "`AutoNormal` on a model under `AutoReparam`"
     ),
     "AutoGaussian AutoStructured": "`AutoLowRankMultivariateNormal`, or an `AutoGuideList`",
     "mean_field_entropy": 'the sum of `site["fn"].entropy()` over a trace of the guide',
-    "MinimalReparam SplitReparam": "the model as it is",
     "StructuredReparam": "`NeuTraReparam`",
-    "GumbelSoftmaxReparam LatentStableReparam LinearHMMReparam ProjectedNormalReparam "
-    "StableReparam StudentTReparam SymmetricStableReparam": (
+    "GumbelSoftmaxReparam LatentStableReparam LinearHMMReparam "
+    "StableReparam SymmetricStableReparam": (
         "`LocScaleReparam`, `TransformReparam` or a subclass of `Reparam`"
     ),
     "ConjugateReparam collapse": "`BetaBinomial`, `GammaPoisson` or `DirichletMultinomial`",
@@ -91,7 +81,7 @@ ABSENT_HELPERS = {
     ),
     "get_importance_trace iter_discrete_traces iter_discrete_escape iter_discrete_extend "
     "enumerate_site": ("`poutine.trace` with `replay`, `queue` or `enum`"),
-    "torch_item torch_backward torch_exp torch_sum torch_float gather detach deep_to "
+    "torch_item torch_backward torch_exp torch_sum torch_float gather detach "
     "clamp_preserve_gradients log_matrix_product tanh jit_iter": (
         "torch's own functions, and `TanhTransform`"
     ),
@@ -124,9 +114,14 @@ ABSENT_MODULES = {
     "contrib.bnn contrib.conjugate contrib.randomvariable": (
         "`PyroSample`, the conjugate families and `TransformedDistribution`"
     ),
+    "contrib.examples.bart contrib.examples.finance contrib.examples.multi_mnist "
+    "contrib.examples.nextstrain contrib.examples.polyphonic_data_loader "
+    "contrib.examples.scanvi_data": "your own copy of the data, which ppl does not download",
+    "contrib.minipyro": "`ppl` itself",
+    "contrib.forecast.util": "`GaussianHMM.prefix_condition`, and the options of `Forecaster`",
     "generic": "the package `pyro-api`, with which ppl can be registered as a backend",
     "logger infer.mcmc.logger": "Python's `logging`",
-    "distributions.testing": "SciPy, and `.has_rsample_(False)`",
+    "distributions.testing": "SciPy, and the families in `ppl.distributions.testing.fakes`",
     "distributions.torch_patch": "torch as it is, which ppl never patches",
     "distributions.stable_log_prob": "`StudentT`, for heavy tails",
     "infer.inspect": "`ppl.render_model`",

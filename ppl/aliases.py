@@ -39,12 +39,20 @@ ALIASES = {
     **_beneath("ppl.infer.autoguide", "gaussian structured"),
     **_beneath(
         "ppl.infer.reparam",
-        "conjugate discrete_cosine haar hmm projected_normal softmax split stable structured "
-        "studentt unit_jacobian",
+        "conjugate discrete_cosine haar hmm projected_normal softmax stable structured studentt",
     ),
-    **_beneath("ppl.nn", "auto_reg_nn"),
     **_beneath("ppl.optim", "dct_adam pytorch_optimizers"),
     **_beneath("ppl.poutine", "collapse_messenger"),
+    **_beneath(
+        "ppl.contrib.gp.kernels",
+        "brownian coregionalize dot_product isotropic kernel periodic static",
+    ),
+    **_beneath("ppl.contrib.gp.likelihoods", "binary gaussian likelihood multi_class poisson"),
+    **_beneath("ppl.contrib.gp.models", "gplvm gpr model sgpr vgp vsgp"),
+    **_beneath("ppl.contrib.easyguide", "easyguide"),
+    "ppl.contrib.autoguide": "ppl.infer.autoguide",
+    "ppl.distributions.testing": "ppl.distributions.fakes",
+    "ppl.distributions.testing.fakes": "ppl.distributions.fakes",
     "ppl.infer.autoguide.initialization": "ppl.infer.density.initialization",
     "ppl.infer.energy_distance": "ppl.infer.objectives.energy_distance",
     # Paths that stand in pickles which a release wrote.

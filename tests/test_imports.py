@@ -13,7 +13,7 @@ def check(stage, *unwanted):
     assert not loaded, f"{stage} loaded {loaded}"
 
 import torch, ppl, ppl.distributions as dist
-check("import ppl", "llvmlite", "ppl.workflow")
+check("import ppl", "llvmlite", "ppl.workflow", "ppl.contrib")
 
 ones = torch.ones(2)
 for fn in (

@@ -26,6 +26,7 @@ LAYERS = {
         "optim",
         "infer",
         "workflow",
+        "contrib",
     ],
     "ppl.compiler": [
         "errors torch_internals",
@@ -53,6 +54,7 @@ LAYERS = {
         "svi",
         "mcmc",
     ],
+    "ppl.contrib": ["* autoname examples forecast gp"],
     "ppl.infer.svi": ["*", "distributed", "svi"],
     "ppl.infer.mcmc": ["native", "*"],
 }

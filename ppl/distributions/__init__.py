@@ -58,10 +58,13 @@ from ppl.distributions.counts import (
     Poisson,
 )
 from ppl.distributions.delta import Delta, Unit
+from ppl.distributions.directions import ProjectedNormal
 from ppl.distributions.distribution import Distribution
 from ppl.distributions.empirical import Empirical
+from ppl.distributions.exponential_tails import SkewLogistic, SoftLaplace
 from ppl.distributions.hmm import DiscreteHMM, GaussianHMM
 from ppl.distributions.improper import ImproperUniform
+from ppl.distributions.independent_hmm import IndependentHMM
 from ppl.distributions.location_scale import AsymmetricLaplace, Logistic, TruncatedNormal
 from ppl.distributions.mixtures import (
     MaskedMixture,
@@ -99,9 +102,18 @@ from ppl.distributions.validation import (
     is_validation_enabled,
     validation_enabled,
 )
+from ppl.distributions.variants import (
+    AffineBeta,
+    ExtendedBetaBinomial,
+    ExtendedBinomial,
+    LKJCorrCholesky,
+    LogNormalNegativeBinomial,
+    NanMaskedNormal,
+)
 
 __all__ = [
     "LKJ",
+    "AffineBeta",
     "AsymmetricLaplace",
     "Bernoulli",
     "Beta",
@@ -125,6 +137,8 @@ __all__ = [
     "ExpandedDistribution",
     "Exponential",
     "ExponentialFamily",
+    "ExtendedBetaBinomial",
+    "ExtendedBinomial",
     "FisherSnedecor",
     "FoldedDistribution",
     "Gamma",
@@ -137,11 +151,14 @@ __all__ = [
     "HalfNormal",
     "ImproperUniform",
     "Independent",
+    "IndependentHMM",
     "InverseGamma",
     "Kumaraswamy",
     "LKJCholesky",
+    "LKJCorrCholesky",
     "Laplace",
     "LogNormal",
+    "LogNormalNegativeBinomial",
     "Logistic",
     "LogisticNormal",
     "LowRankMultivariateNormal",
@@ -151,6 +168,7 @@ __all__ = [
     "Multinomial",
     "MultivariateNormal",
     "MultivariateStudentT",
+    "NanMaskedNormal",
     "NegativeBinomial",
     "Normal",
     "OneHotCategorical",
@@ -158,10 +176,13 @@ __all__ = [
     "OrderedLogistic",
     "Pareto",
     "Poisson",
+    "ProjectedNormal",
     "RelaxedBernoulli",
     "RelaxedBernoulliStraightThrough",
     "RelaxedOneHotCategorical",
     "RelaxedOneHotCategoricalStraightThrough",
+    "SkewLogistic",
+    "SoftLaplace",
     "StudentT",
     "TorchDistribution",
     "TransformModule",

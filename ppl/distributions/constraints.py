@@ -123,6 +123,16 @@ class _CorrMatrix(Constraint):
         return torch.logical_and(positive_definite.check(value), _has_unit_diagonal(value))
 
 
+class _Sphere(Constraint):
+    """Vectors of length 1."""
+
+    event_dim = 1
+
+    def check(self, value: Tensor) -> Tensor:
+        # Data that were normalised in float32 count in any dtype.
+        return (value.square().sum(-1) - 1).abs() < 1e-5 * value.shape[-1] ** 0.5
+
+
 circular = _Circular()
 corr_matrix = _CorrMatrix()
 integer = _Integer()
@@ -130,6 +140,7 @@ ordered_vector = _OrderedVector()
 positive_ordered_vector = _PositiveOrderedVector()
 softplus_lower_cholesky = _SoftplusLowerCholesky()
 softplus_positive = _SoftplusPositive()
+sphere = _Sphere()
 unit_lower_cholesky = _UnitLowerCholesky()
 
 __all__ = [
@@ -168,6 +179,7 @@ __all__ = [
     "simplex",
     "softplus_lower_cholesky",
     "softplus_positive",
+    "sphere",
     "square",
     "stack",
     "symmetric",

@@ -20,7 +20,7 @@ Widths = Sequence[int] | None
 class _Pass(NamedTuple):
     """How a draw came about, which spares inverting the layer to score it."""
 
-    layer: "_Layer"
+    layer: "FlowLayer"
     versions: list[int]
     x: Tensor
     log_jacobian: Tensor
@@ -29,43 +29,77 @@ class _Pass(NamedTuple):
 _PASSES = WeakIdKeyDictionary()  # By draw, for as long as that lives.
 
 
-class _Layer(TransformModule):
-    bijective = True
+class FlowLayer(TransformModule):
+    """A layer that scores its own draws without inverting itself.
 
-    def __init__(self, lazy: nn.Module, event_dim: int, context: Tensor | None = None) -> None:
+    A subclass builds a zuko transform in ``_build``, or defines ``_forward`` and ``_solve``.
+    """
+
+    bijective = True
+    _keeps_every_draw = False  # Set where the inverse is slow or inexact.
+
+    def __init__(self, event_dim: int) -> None:
         super().__init__()
-        self.lazy, self._context = lazy, context
-        self.domain = self.codomain = constraints.real_vector if event_dim else constraints.real
+        real = constraints.real
+        self.domain = self.codomain = (
+            constraints.independent(real, event_dim) if event_dim else real
+        )
 
     def _build(self) -> Any:
-        built = self.lazy(self._context)
-        return built if self.domain.event_dim else built.base
+        raise NotImplementedError
+
+    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The image of ``x``, and the log Jacobian there."""
+        return self._build().call_and_ladj(x)
+
+    def _solve(self, y: Tensor) -> Tensor:
+        return self._build().inv(y)
+
+    def _log_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._forward(x)[1]
 
     def _versions(self) -> list[int]:
         return [parameter._version for parameter in self.parameters()]
 
     def _remembers(self, y: Tensor) -> bool:
         known = _PASSES.get(y)
-        return known is not None and known.layer is self and known.versions == self._versions()
+        if known is None or known.layer is not self or known.versions != self._versions():
+            return False
+        if y.grad_fn is not None:
+            return True
+        # A pass without gradients cannot give any, and may be old, so it is tried again.
+        again = self._forward(known.x)[0]
+        return not again.requires_grad and torch.equal(again, y)
 
     def _call(self, x: Tensor) -> Tensor:
-        y, log_jacobian = self._build().call_and_ladj(x)
-        if y.requires_grad:  # Other draws tend to be kept, and scored after more training.
+        y, log_jacobian = self._forward(x)
+        # Draws without gradients tend to be kept, and scored after more training.
+        if y.requires_grad or self._keeps_every_draw:
             # The Jacobian's graph must not hold the key, or the entry would never go.
-            y = y.view_as(y)
+            y = y.view_as(y) if y.requires_grad else y
             _PASSES[y] = _Pass(self, self._versions(), x, log_jacobian)
         return y
 
     def _inverse(self, y: Tensor) -> Tensor:
-        return _PASSES[y].x if self._remembers(y) else self._build().inv(y)
+        return _PASSES[y].x if self._remembers(y) else self._solve(y)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         if self._remembers(y) and _PASSES[y].x is x:
             return _PASSES[y].log_jacobian
-        return self._build().log_abs_det_jacobian(x, y)
+        return self._log_jacobian(x, y)
 
     def with_cache(self, cache_size: int = 1) -> Transform:
         return self
+
+
+class _Layer(FlowLayer):
+    def __init__(self, lazy: nn.Module, event_dim: int, context: Tensor | None = None) -> None:
+        super().__init__(event_dim)
+        self.lazy, self._context = lazy, context
+
+    def _build(self) -> Any:
+        built = self.lazy(self._context)
+        return built if self.domain.event_dim else built.base
 
 
 class _ConditionalLayer(ConditionalTransformModule):
@@ -77,7 +111,7 @@ class _ConditionalLayer(ConditionalTransformModule):
         return _Layer(self.lazy, self._event_dim, context)
 
 
-def _spline_options(count_bins: int, bound: float, order: str = "quadratic") -> dict[str, Any]:
+def spline_options(count_bins: int, bound: float, order: str = "quadratic") -> dict[str, Any]:
     if order not in ("linear", "quadratic"):
         raise ValueError(f"The order of a spline is 'linear' or 'quadratic', but got {order!r}.")
     return {
@@ -118,7 +152,7 @@ class Spline(_Layer):
     def __init__(
         self, input_dim: int, count_bins: int = 8, bound: float = 3.0, order: str = "linear"
     ) -> None:
-        options = _spline_options(count_bins, bound, order)
+        options = spline_options(count_bins, bound, order)
         super().__init__(import_zuko().flows.ElementWiseTransform(input_dim, **options), 0)
 
 
@@ -147,7 +181,7 @@ def spline_autoregressive(
     order: str = "linear",
 ) -> TransformModule:
     """Like :func:`affine_autoregressive`, with splines."""
-    options = _spline_options(count_bins, bound, order)
+    options = spline_options(count_bins, bound, order)
     return _Layer(_autoregressive(input_dim, 0, hidden_dims, **options), 1)
 
 
@@ -159,7 +193,7 @@ def spline_coupling(
     bound: float = 3.0,
 ) -> ComposeTransformModule:
     """A spline for each entry, and then a coupling layer of splines."""
-    coupling = _coupling(input_dim, 0, hidden_dims, split_dim, **_spline_options(count_bins, bound))
+    coupling = _coupling(input_dim, 0, hidden_dims, split_dim, **spline_options(count_bins, bound))
     return ComposeTransformModule([Spline(input_dim, count_bins, bound), _Layer(coupling, 1)])
 
 
@@ -186,7 +220,7 @@ def conditional_spline(
     order: str = "linear",
 ) -> ConditionalTransformModule:
     """A :class:`Spline` whose knots come from a network of the context."""
-    options = _network(input_dim, hidden_dims) | _spline_options(count_bins, bound, order)
+    options = _network(input_dim, hidden_dims) | spline_options(count_bins, bound, order)
     lazy = import_zuko().flows.ElementWiseTransform(input_dim, context_dim, **options)
     return _ConditionalLayer(lazy, 0)
 
@@ -200,7 +234,7 @@ def conditional_spline_autoregressive(
     order: str = "linear",
 ) -> ConditionalTransformModule:
     """A :func:`spline_autoregressive` whose network also reads a context."""
-    options = _spline_options(count_bins, bound, order)
+    options = spline_options(count_bins, bound, order)
     return _ConditionalLayer(_autoregressive(input_dim, context_dim, hidden_dims, **options), 1)
 
 

@@ -31,6 +31,17 @@ from torch.nn.functional import logsigmoid, softplus
 
 from ppl.absent import explain_absent_names
 from ppl.distributions import constraints, intervals  # noqa: F401  (it registers a bijection)
+from ppl.distributions.direct_layers import (
+    BatchNorm,
+    BlockAutoregressive,
+    Planar,
+    Radial,
+    batchnorm,
+    block_autoregressive,
+    planar,
+    radial,
+)
+from ppl.distributions.directions import Normalize
 from ppl.distributions.flow_layers import (
     Spline,
     affine_autoregressive,
@@ -43,6 +54,17 @@ from ppl.distributions.flow_layers import (
     spline,
     spline_autoregressive,
     spline_coupling,
+)
+from ppl.distributions.frequencies import DiscreteCosineTransform, HaarTransform
+from ppl.distributions.network_layers import (
+    AffineAutoregressive,
+    AffineCoupling,
+    ConditionalAffineAutoregressive,
+    ConditionalAffineCoupling,
+    ConditionalSpline,
+    ConditionalSplineAutoregressive,
+    SplineAutoregressive,
+    SplineCoupling,
 )
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_transform import ComposeTransformModule
@@ -254,28 +276,43 @@ def _to_unit_lower_cholesky(constraint: constraints.Constraint) -> Transform:
 
 __all__ = [
     "AbsTransform",
+    "AffineAutoregressive",
+    "AffineCoupling",
     "AffineTransform",
+    "BatchNorm",
+    "BlockAutoregressive",
     "CatTransform",
     "CholeskyTransform",
     "ComposeTransform",
     "ComposeTransformModule",
+    "ConditionalAffineAutoregressive",
+    "ConditionalAffineCoupling",
+    "ConditionalSpline",
+    "ConditionalSplineAutoregressive",
     "CorrCholeskyTransform",
     "CorrMatrixCholeskyTransform",
     "CumulativeDistributionTransform",
+    "DiscreteCosineTransform",
     "ExpTransform",
+    "HaarTransform",
     "IndependentTransform",
     "LowerCholeskyAffine",
     "LowerCholeskyTransform",
+    "Normalize",
     "OrderedTransform",
     "Permute",
+    "Planar",
     "PositiveDefiniteTransform",
     "PowerTransform",
+    "Radial",
     "ReshapeTransform",
     "SigmoidTransform",
     "SoftmaxTransform",
     "SoftplusLowerCholeskyTransform",
     "SoftplusTransform",
     "Spline",
+    "SplineAutoregressive",
+    "SplineCoupling",
     "StackTransform",
     "StickBreakingTransform",
     "TanhTransform",
@@ -283,7 +320,9 @@ __all__ = [
     "UnitLowerCholeskyTransform",
     "affine_autoregressive",
     "affine_coupling",
+    "batchnorm",
     "biject_to",
+    "block_autoregressive",
     "conditional_affine_autoregressive",
     "conditional_affine_coupling",
     "conditional_spline",
@@ -291,6 +330,8 @@ __all__ = [
     "identity_transform",
     "iterated",
     "permute",
+    "planar",
+    "radial",
     "spline",
     "spline_autoregressive",
     "spline_coupling",

@@ -12,6 +12,7 @@ from torch.distributions.utils import (
     vec_to_tril_matrix,
 )
 
+from ppl.distributions.conversion import deep_to
 from ppl.distributions.score_parts import scale_and_mask
 from ppl.distributions.shapes import broadcast_shape, sum_leftmost, sum_rightmost
 
@@ -40,6 +41,7 @@ __all__ = [
     "broadcast_all",
     "broadcast_shape",
     "clamp_probs",
+    "deep_to",
     "eye_like",
     "is_identically_one",
     "is_identically_zero",

@@ -1,6 +1,7 @@
 """Torch modules whose attributes are parameters and random variables."""
 
 from ppl.absent import explain_absent_names
+from ppl.nn.auto_reg_nn import AutoRegressiveNN, ConditionalAutoRegressiveNN, MaskedLinear
 from ppl.nn.dense_nn import ConditionalDenseNN, DenseNN
 from ppl.nn.module import (
     PyroModule,
@@ -12,8 +13,11 @@ from ppl.nn.module import (
 )
 
 __all__ = [
+    "AutoRegressiveNN",
+    "ConditionalAutoRegressiveNN",
     "ConditionalDenseNN",
     "DenseNN",
+    "MaskedLinear",
     "PyroModule",
     "PyroModuleList",
     "PyroParam",

@@ -21,6 +21,7 @@ from ppl.ops.factors import (
 )
 from ppl.ops.indexing import vindex
 from ppl.ops.ordering import plan
+from ppl.ops.plated_einsum import einsum  # noqa: F401  (Pyro has it here)
 
 
 class Elimination(NamedTuple):

@@ -7,9 +7,11 @@ from typing import Any
 import torch.distributions as td
 
 from ppl import poutine
+from ppl.distributions import ProjectedNormal
 from ppl.infer.reparam.loc_scale import LocScaleReparam, check_centered, is_loc_scale
 from ppl.infer.reparam.reparam import Reparam, unwrap
 from ppl.infer.reparam.transform import TransformReparam, is_transformed
+from ppl.infer.reparam.via_normal import ProjectedNormalReparam
 from ppl.poutine.runtime import Message
 
 
@@ -35,10 +37,24 @@ class Strategy(ABC):
         return self.config[name]
 
 
+class MinimalReparam(Strategy):
+    """Changes only the latents that autoguides and MCMC cannot handle: projected normals."""
+
+    def configure(self, msg: Message) -> Reparam | None:
+        return None if msg["is_observed"] else _needed(unwrap(msg["fn"]))
+
+
+def _needed(fn: object) -> Reparam | None:
+    if is_transformed(fn) and _needed(unwrap(fn.base_dist)):
+        return TransformReparam()
+    return ProjectedNormalReparam() if isinstance(fn, ProjectedNormal) else None
+
+
 class AutoReparam(Strategy):
     """Moves transformed latents to their base, and decentres location-scale latents.
 
-    ``centered`` is as in :class:`LocScaleReparam`; use 0.0 for MCMC.
+    It also does what :class:`MinimalReparam` does. ``centered`` is as in
+    :class:`LocScaleReparam`; use 0.0 for MCMC.
     """
 
     def __init__(self, *, centered: float | None = None) -> None:
@@ -54,4 +70,4 @@ class AutoReparam(Strategy):
             return TransformReparam()
         if is_loc_scale(fn) and not msg["name"].endswith("_decentered"):
             return LocScaleReparam(self.centered)
-        return None
+        return _needed(fn)

@@ -1,0 +1,1 @@
+"""What Pyro's example scripts import."""
