@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from importlib.abc import MetaPathFinder
 from typing import Any
 
-from ppl.aliases import ALIASES, install_shadowed
+from ppl.aliases import ALIASES, FORWARDED, install_shadowed
 
 #: From names, separated by spaces, to advice.
 ABSENT = {
@@ -49,44 +49,32 @@ ABSENT = {
     "PositivePowerTransform": "`PowerTransform`",
     "SimplexToOrderedTransform": "`OrderedTransform`",
     "DCTAdam": "`ClippedAdam`, on a model under `DiscreteCosineReparam`",
-    "AutoMessenger AutoNormalMessenger": "`AutoNormal`",
-    "AutoHierarchicalNormalMessenger AutoRegressiveMessenger": (
-        "`AutoNormal` on a model under `AutoReparam`"
-    ),
     "AutoGaussian AutoStructured": "`AutoLowRankMultivariateNormal`, or an `AutoGuideList`",
-    "mean_field_entropy": 'the sum of `site["fn"].entropy()` over a trace of the guide',
     "StructuredReparam": "`NeuTraReparam`",
     "GumbelSoftmaxReparam LatentStableReparam LinearHMMReparam "
     "StableReparam SymmetricStableReparam": (
         "`LocScaleReparam`, `TransformReparam` or a subclass of `Reparam`"
     ),
     "ConjugateReparam collapse": "`BetaBinomial`, `GammaPoisson` or `DirichletMultinomial`",
-    "CSIS ReweightedWakeSleep TraceTailAdaptive_ELBO": "`RenyiELBO`",
-    "TraceTMC_ELBO": '`TraceEnum_ELBO`, with `"num_samples"` in a site\'s `infer`',
-    "Trace_MMD": "a function as the `loss` of `SVI`",
-    "SVGD IMQSteinKernel RBFSteinKernel": "`NUTS`, or `AutoIAFNormal`",
     "StreamingMCMC": "`MCMC`",
     "ArrowheadMassMatrix BlockMassMatrix": "the `full_mass` option of `NUTS`",
     "TracePredictive": "`Predictive`",
-    "WeighedPredictive MHResampler": "`Importance`",
-    "HorovodOptimizer": "`SVI(..., distributed=True)`",
+    "MHResampler": "the weights of `WeighedPredictive`",
     "LRScheduler": "`PyroLRScheduler`",
 }
 
 #: The same for Pyro's lesser helpers.
 ABSENT_HELPERS = {
-    "check_model_guide_match check_site_shape check_traces_match check_traceenum_requirements"
-    " check_if_enumerated check_fully_reparametrized": (
-        "`elbo.loss(model, guide, ...)`, which makes these [checks](objectives.md#checks)"
+    "check_traces_match check_traceenum_requirements check_if_enumerated "
+    "check_fully_reparametrized": ("`elbo.loss(model, guide, ...)`, which makes these checks"),
+    "iter_discrete_escape iter_discrete_extend enumerate_site": (
+        "`poutine.trace` with `replay`, `queue` or `enum`"
     ),
-    "get_importance_trace iter_discrete_traces iter_discrete_escape iter_discrete_extend "
-    "enumerate_site": ("`poutine.trace` with `replay`, `queue` or `enum`"),
-    "torch_item torch_backward torch_exp torch_sum torch_float gather detach "
-    "clamp_preserve_gradients log_matrix_product tanh jit_iter": (
-        "torch's own functions, and `TanhTransform`"
+    "torch_exp torch_sum torch_float gather detach clamp_preserve_gradients "
+    "log_matrix_product tanh jit_iter": "torch's own functions, and `TanhTransform`",
+    "copy_docs_from weakmethod timed is_scheduler save_visualization": (
+        "Python's standard library"
     ),
-    "copy_docs_from weakmethod timed ExperimentalWarning ignore_experimental_warning "
-    "is_scheduler save_visualization": ("Python's standard library"),
     "ConstantConditionalDistribution ConstantConditionalTransform": (
         "the plain distribution or transform, which `ConditionalTransformedDistribution` accepts"
     ),
@@ -98,19 +86,18 @@ ABSENT_HELPERS = {
         "`infer_discrete`, `TraceEnum_ELBO.sample_posterior`"
     ),
     "Dice MultiFrameTensor TrackNonReparam compute_site_dice_factor get_dependent_plate_dims "
-    "get_plate_stacks plate_log_prob_sum TraceEinsumEvaluator TraceTreeEvaluator AbstractMCMC"
-    " diagnostics_from_stats logger_thread WeighedPredictiveResults CloneMixin "
-    "DistributionMeta HiddenMarkovModel MaskedConstraint QuantizeBernoulli "
-    "QuantizeCategorical ReparamHandler StateDict prototype_hide_fn": (
-        "the algorithms themselves, of which these are inner parts"
-    ),
+    "get_plate_stacks plate_log_prob_sum TraceEinsumEvaluator TraceTreeEvaluator AbstractMCMC "
+    "diagnostics_from_stats logger_thread CloneMixin DistributionMeta HiddenMarkovModel "
+    "MaskedConstraint QuantizeBernoulli QuantizeCategorical ReparamHandler StateDict "
+    "prototype_hide_fn "
+    "AutoMessengerMeta vectorize": "the algorithms themselves, of which these are inner parts",
     "index Index": "`Vindex`, or plain indexing",
 }
 
 #: The same for modules that ppl lacks or has only in part, by their paths below the package.
 ABSENT_MODULES = {
     "contrib.epidemiology contrib.mue contrib.tracking contrib.oed contrib.cevae "
-    "contrib.timeseries contrib.funsor": ("Pyro itself: ppl leaves these parts of `contrib` out"),
+    "contrib.timeseries contrib.funsor": "Pyro itself: ppl leaves these parts of `contrib` out",
     "contrib.bnn contrib.conjugate contrib.randomvariable": (
         "`PyroSample`, the conjugate families and `TransformedDistribution`"
     ),
@@ -124,10 +111,6 @@ ABSENT_MODULES = {
     "distributions.testing": "SciPy, and the families in `ppl.distributions.testing.fakes`",
     "distributions.torch_patch": "torch as it is, which ppl never patches",
     "distributions.stable_log_prob": "`StudentT`, for heavy tails",
-    "infer.inspect": "`ppl.render_model`",
-    "infer.resampler": "`Importance`",
-    "infer.svgd": "`NUTS`",
-    "infer.autoguide.utils infer.autoguide.effect poutine.guide": "a guide function",
     "optim.multi ops.newton": "`ppl.optim.LBFGS`",
     "ops.contract ops.einsum ops.packed ops.rings": "`TraceEnum_ELBO`, or `opt_einsum`",
     "ops.gaussian ops.gamma_gaussian ops.ssm_gp": "`GaussianHMM`",
@@ -135,10 +118,10 @@ ABSENT_MODULES = {
         "`torch.func`, `torch.linalg`, `torch.special` or `torch.fft`"
     ),
     "ops.arrowhead ops.dual_averaging ops.integrator ops.streaming ops.welford "
-    "infer.mcmc.adaptation": ("the options of `NUTS` and `HMC`"),
+    "infer.mcmc.adaptation": "the options of `NUTS` and `HMC`",
     "ops.provenance": "`TraceGraph_ELBO`, which tracks dependencies by itself",
     "distributions.coalescent distributions.one_one_matching distributions.one_two_matching "
-    "distributions.spanning_tree": ("a subclass of `TorchDistribution`, or `ppl.factor`"),
+    "distributions.spanning_tree": "a subclass of `TorchDistribution`, or `ppl.factor`",
     "infer.reparam.split nn.auto_reg_nn poutine.collapse_messenger": (
         "their main names, or what this page gives in place of them"
     ),
@@ -154,6 +137,8 @@ def explain_absent_names(namespace: dict[str, Any]) -> None:
     module, earlier = namespace["__name__"], namespace.get("__getattr__")
 
     def look_up(name: str) -> Any:
+        if home := FORWARDED.get(f"{module}.{name}"):
+            return getattr(importlib.import_module(home), name)
         advice = _advice(ABSENT, name) or _advice(ABSENT_HELPERS, name)
         if advice is None and f"{module}.{name}" in ALIASES:
             return importlib.import_module(f"{module}.{name}")

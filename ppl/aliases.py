@@ -54,12 +54,28 @@ ALIASES = {
     "ppl.distributions.testing": "ppl.distributions.fakes",
     "ppl.distributions.testing.fakes": "ppl.distributions.fakes",
     "ppl.infer.autoguide.initialization": "ppl.infer.density.initialization",
+    "ppl.infer.csis": "ppl.infer.particles.csis",
     "ppl.infer.energy_distance": "ppl.infer.objectives.energy_distance",
+    "ppl.infer.inspect": "ppl.workflow.dependencies ppl.workflow.render",
+    "ppl.infer.resampler": "ppl.infer.particles.resampler",
+    "ppl.infer.rws": "ppl.infer.objectives.wake_sleep",
+    "ppl.infer.svgd": "ppl.infer.particles.svgd",
+    "ppl.infer.trace_mmd": "ppl.infer.objectives.mmd",
+    "ppl.infer.trace_tail_adaptive_elbo": "ppl.infer.objectives.tail_adaptive",
+    "ppl.infer.tracetmc_elbo": "ppl.infer.objectives.tensor_monte_carlo",
     # Paths that stand in pickles which a release wrote.
     "ppl.compiler.function": "ppl.compiler.run.function",
     "ppl.infer.autoguide.prototype": "ppl.infer.density.prototype",
     "ppl.infer.mcmc.space": "ppl.infer.density.space",
     "ppl.workflow.summary": "ppl.infer.posterior.summary",
+}
+
+#: Names that Pyro has in a module of ours which comes too early to import them, with their homes.
+FORWARDED = {
+    "ppl.infer.predictive.WeighedPredictive": "ppl.infer.particles.weighed",
+    "ppl.infer.predictive.WeighedPredictiveResults": "ppl.infer.particles.weighed",
+    "ppl.util.check_model_guide_match": "ppl.infer.tracing.public_checks",
+    "ppl.util.check_site_shape": "ppl.infer.tracing.public_checks",
 }
 
 

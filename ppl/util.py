@@ -14,8 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl.absent import explain_absent_names
+
 __all__ = [
+    "ExperimentalWarning",
     "get_rng_state",
+    "ignore_experimental_warning",
     "ignore_jit_warnings",
     "optional",
     "set_rng_seed",
@@ -135,3 +139,15 @@ def optional(
 ) -> AbstractContextManager[Any]:
     """Returns ``context_manager`` if ``condition`` holds, else one that does nothing."""
     return context_manager if condition else nullcontext()
+
+
+class ExperimentalWarning(UserWarning):
+    """For extensions to mark a feature that may change. ppl itself never issues it."""
+
+
+def ignore_experimental_warning() -> AbstractContextManager[Any]:
+    """Silences :class:`ExperimentalWarning` inside a ``with`` block."""
+    return warnings.catch_warnings(action="ignore", category=ExperimentalWarning)
+
+
+explain_absent_names(globals())

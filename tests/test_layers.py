@@ -52,6 +52,7 @@ LAYERS = {
         "autoguide",
         "reparam",
         "svi",
+        "particles",
         "mcmc",
     ],
     "ppl.contrib": ["* autoname examples forecast gp"],

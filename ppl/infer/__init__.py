@@ -9,6 +9,13 @@ from ppl.infer.enum import config_enumerate
 from ppl.infer.importance import Importance
 from ppl.infer.mcmc import HMC, MCMC, NUTS, RandomWalkKernel
 from ppl.infer.objectives.energy_distance import EnergyDistance
+from ppl.infer.objectives.mmd import Trace_MMD
+from ppl.infer.objectives.tail_adaptive import TraceTailAdaptive_ELBO
+from ppl.infer.objectives.tensor_monte_carlo import TraceTMC_ELBO
+from ppl.infer.objectives.wake_sleep import ReweightedWakeSleep
+from ppl.infer.particles.csis import CSIS
+from ppl.infer.particles.svgd import SVGD, IMQSteinKernel, RBFSteinKernel
+from ppl.infer.particles.weighed import WeighedPredictive
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.predictive import Predictive, log_likelihood
 from ppl.infer.renyi_elbo import JitRenyiELBO, RenyiELBO
@@ -21,14 +28,17 @@ from ppl.infer.tracegraph_elbo import JitTraceGraph_ELBO, TraceGraph_ELBO
 from ppl.infer.util import enable_validation, is_validation_enabled
 
 __all__ = [
+    "CSIS",
     "ELBO",
     "HMC",
     "MCMC",
     "NUTS",
+    "SVGD",
     "SVI",
     "EmpiricalMarginal",
     "EnergyDistance",
     "EpochsResult",
+    "IMQSteinKernel",
     "Importance",
     "JitRenyiELBO",
     "JitTraceEnum_ELBO",
@@ -37,15 +47,21 @@ __all__ = [
     "JitTrace_ELBO",
     "Posterior",
     "Predictive",
+    "RBFSteinKernel",
     "RandomWalkKernel",
     "RenyiELBO",
+    "ReweightedWakeSleep",
     "SMCFilter",
     "SVIResult",
     "TraceEnum_ELBO",
     "TraceGraph_ELBO",
     "TraceMeanField_ELBO",
     "TracePosterior",
+    "TraceTMC_ELBO",
+    "TraceTailAdaptive_ELBO",
     "Trace_ELBO",
+    "Trace_MMD",
+    "WeighedPredictive",
     "autoguide",
     "config_enumerate",
     "enable_validation",

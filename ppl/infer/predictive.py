@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl import poutine, primitives
+from ppl.absent import explain_absent_names
 from ppl.common.messages import did_you_mean, listing, nearest
 from ppl.infer.posterior.likelihood import pointwise, row_wise
 from ppl.infer.posterior.matching import FittedLabels, UseDraw, is_computed, is_reparameterized
@@ -351,3 +352,6 @@ def _common_rows(trace: Callable[[Values], Trace], draw: Values) -> tuple[Values
             trace(draw | whole).compute_log_prob()
             return whole, probe
     return {name: site["value"] for name, site in plates.items()}, probe
+
+
+explain_absent_names(globals())

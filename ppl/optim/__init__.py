@@ -1,5 +1,7 @@
 """Optimizers and learning-rate schedules for SVI."""
 
+from ppl.absent import explain_absent_names
+from ppl.optim.horovod import HorovodOptimizer
 from ppl.optim.lbfgs import LBFGS
 from ppl.optim.lr_scheduler import (
     ChainedScheduler,
@@ -57,6 +59,7 @@ __all__ = [
     "CosineAnnealingWarmRestarts",
     "CyclicLR",
     "ExponentialLR",
+    "HorovodOptimizer",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
@@ -75,3 +78,5 @@ __all__ = [
     "SparseAdam",
     "StepLR",
 ]
+
+explain_absent_names(globals())

@@ -3,67 +3,10 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from ppl import poutine
 from ppl.common.optional import import_extra
-from ppl.infer.autoguide import init_to_sample
-from ppl.infer.posterior.structure import kind_of
-from ppl.infer.tracing.scoring import log_density
-from ppl.infer.tracing.sites import unwrap
-from ppl.ops.provenance import ProvenanceTracker
-from ppl.params import get_param_store
-from ppl.poutine.messenger import Messenger
-from ppl.poutine.runtime import Message
-from ppl.poutine.util import site_is_subsample
-
-
-class _Node(NamedTuple):
-    kind: str
-    plates: tuple[str, ...]  # The outermost first.
-    parents: frozenset[str]
-    detail: str
-
-
-class _Dependencies(Messenger):
-    """Finds the sites whose values reach each site's density, without passing through another."""
-
-    def __init__(self, shows_deterministic: bool) -> None:
-        self.nodes: dict[str, _Node] = {}
-        self.tracker, self._shows_deterministic = ProvenanceTracker(), shows_deterministic
-
-    def _pyro_sample(self, msg: Message) -> None:
-        is_open = msg["value"] is None and not site_is_subsample(msg)
-        if is_open and isinstance(msg["fn"], torch.distributions.Distribution):
-            msg["value"] = init_to_sample(msg)  # It serves an improper prior too.
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        value, kind = msg["value"], kind_of(msg)
-        is_hidden = kind == "deterministic" and not self._shows_deterministic
-        if site_is_subsample(msg) or is_hidden or not isinstance(value, Tensor):
-            return
-        sources = self.tracker.sources(value) if msg["is_observed"] else 0
-        msg["value"] = value = value.detach().clone()
-        self.tracker.mark(value, 0)
-        if kind != "deterministic" and hasattr(msg["fn"], "log_prob"):
-            sources |= self.tracker.sources(log_density(msg))
-        frames = msg["cond_indep_stack"]
-        plates = tuple(frame.name for frame in frames if frame.vectorized)
-        self._add(msg, _Node(kind, plates, self._names(sources), type(unwrap(msg["fn"])).__name__))
-
-    def _pyro_post_param(self, msg: Message) -> None:
-        constraint = str(msg["kwargs"].get("constraint", ""))
-        self._add(msg, _Node("param", (), frozenset(), constraint))
-
-    def _add(self, msg: Message, node: _Node) -> None:
-        self.nodes.setdefault(msg["name"], node)
-        self.tracker.mark(msg["value"], 1 << list(self.nodes).index(msg["name"]))
-
-    def _names(self, sources: int) -> frozenset[str]:
-        return frozenset(name for bit, name in enumerate(self.nodes) if sources >> bit & 1)
+from ppl.workflow.dependencies import Node, site_graph
 
 
 def render_model(
@@ -85,20 +28,9 @@ def render_model(
     :param filename: where to write the picture; its suffix, such as ``.png``, sets the format.
     """
     graphviz = import_extra("graphviz", "plots")
-    nodes: dict[str, _Node] = {}
+    nodes: dict[str, Node] = {}
     for args, kwargs in _runs(model_args, model_kwargs):
-        found = _Dependencies(render_deterministic)
-        state = get_param_store().get_state()
-        with (
-            poutine.block(),
-            poutine.seed(rng_seed=0),
-            get_param_store().scope(state),
-            torch.no_grad(),
-            found.tracker,
-            found,
-        ):
-            model(*args, **kwargs)
-        for name, node in found.nodes.items():
+        for name, node in site_graph(model, args, kwargs, render_deterministic).items():
             earlier = nodes.get(name, node)
             kind = node.kind if earlier.kind == node.kind else "sometimes observed"
             nodes[name] = node._replace(kind=kind, parents=node.parents | earlier.parents)
@@ -154,7 +86,7 @@ _STYLES = {
 
 
 def _add_nodes(
-    graphviz: Any, graph: Any, nodes: dict[str, _Node], ids: dict[str, str], path: tuple[str, ...]
+    graphviz: Any, graph: Any, nodes: dict[str, Node], ids: dict[str, str], path: tuple[str, ...]
 ) -> None:
     """Boxes cannot overlap, so a plate that crosses another is drawn once in each place."""
     inside = {name: x for name, x in nodes.items() if x.plates[: len(path)] == path}

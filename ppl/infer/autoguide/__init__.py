@@ -1,6 +1,12 @@
 """Guides that are built from the model, and the strategies that start them."""
 
 from ppl.absent import explain_absent_names
+from ppl.infer.autoguide.effect import (
+    AutoHierarchicalNormalMessenger,
+    AutoMessenger,
+    AutoNormalMessenger,
+    AutoRegressiveMessenger,
+)
 from ppl.infer.autoguide.guides import (
     AutoCallable,
     AutoContinuous,
@@ -16,6 +22,7 @@ from ppl.infer.autoguide.guides import (
     AutoNormal,
     AutoNormalizingFlow,
 )
+from ppl.infer.autoguide.utils import mean_field_entropy
 from ppl.infer.density.initialization import (
     init_to_feasible,
     init_to_generated,
@@ -34,12 +41,16 @@ __all__ = [
     "AutoDiscreteParallel",
     "AutoGuide",
     "AutoGuideList",
+    "AutoHierarchicalNormalMessenger",
     "AutoIAFNormal",
     "AutoLaplaceApproximation",
     "AutoLowRankMultivariateNormal",
+    "AutoMessenger",
     "AutoMultivariateNormal",
     "AutoNormal",
+    "AutoNormalMessenger",
     "AutoNormalizingFlow",
+    "AutoRegressiveMessenger",
     "init_to_feasible",
     "init_to_generated",
     "init_to_mean",
@@ -47,6 +58,7 @@ __all__ = [
     "init_to_sample",
     "init_to_uniform",
     "init_to_value",
+    "mean_field_entropy",
 ]
 
 explain_absent_names(globals())

@@ -11,6 +11,7 @@ from ppl.infer.autoguide.joint import (
     AutoMultivariateNormal,
 )
 from ppl.infer.autoguide.mean_field import AutoDelta, AutoNormal
+from ppl.infer.autoguide.utils import deep_setattr, helpful_support_errors
 
 __all__ = [
     "AutoCallable",
@@ -26,4 +27,6 @@ __all__ = [
     "AutoMultivariateNormal",
     "AutoNormal",
     "AutoNormalizingFlow",
+    "deep_setattr",
+    "helpful_support_errors",
 ]

@@ -16,6 +16,8 @@ from ppl.ops.contract import contract
 from ppl.ops.factors import Factor, PlateDim, connected, listing
 from ppl.poutine.trace_struct import Trace
 
+Scored = list[tuple[SiteInBranch, Tensor]]
+
 
 class Group(NamedTuple):
     """Sites that share summed variables. Their density is ``scale * log(sum(prod(factors)))``."""
@@ -37,25 +39,31 @@ def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) ->
 
     ``probes`` are added to the log probabilities of enumerated sites, by variable number.
     """
-    scored: list[tuple[SiteInBranch, Tensor]] = []
-    factors, others = [], []
+    scored, others = [], set()
     for node in graph.model:
         if node.variable is not None:
             log_prob = graph.own_log_prob(node, in_model=True)
-            if probes is not None:
-                log_prob = log_prob + probes[node.variable.order]
-            factor = graph.conditional(node, log_prob)
+            probe = None if probes is None else probes[node.variable.order]
+            scored.append((node, log_prob if probe is None else log_prob + probe))
         elif graph.summed.isdisjoint(node.parents) or is_prior_draw(node.site, node.run):
-            others.append(node)
-            continue
+            others.add(id(node))
         else:
-            log_prob = log_density(node.site)
-            factor = graph.pack(node, log_prob)
-            if graph.summed.isdisjoint(factor.variables):
-                others.append(node)
-                continue
-        scored.append((node, log_prob))
-        factors.append(factor)
+            scored.append((node, log_density(node.site)))
+    groups, apart = group_sites(graph, scored)
+    others.update(id(node) for node, _ in apart)
+    return SplitModel(groups, [node for node in graph.model if id(node) in others])
+
+
+def group_sites(graph: EnumGraph, sites: Scored) -> tuple[list[Group], Scored]:
+    """Sorts sites with their unscaled log terms into groups. The rest have no summed variable."""
+    scored, factors, apart = [], [], []
+    for node, term in sites:
+        factor = graph.pack(node, term) if node.variable is None else graph.conditional(node, term)
+        if graph.summed.isdisjoint(factor.variables):
+            apart.append((node, term))
+        else:
+            scored.append((node, term))
+            factors.append(factor)
     factors += [factor for gate, factor in graph.gates.items() if gate in graph.summed]
 
     position = {id(factor): index for index, factor in enumerate(factors)}
@@ -72,7 +80,7 @@ def split_model(graph: EnumGraph, probes: Mapping[int, Tensor] | None = None) ->
                     node, scale_and_mask(log_prob, ratio, node.site["mask"])
                 )
         groups.append(Group([node for node, _ in sites], members, scale))
-    return SplitModel(groups, others)
+    return groups, apart
 
 
 def _scale_by_plate(graph: EnumGraph, node: SiteInBranch, scale: Tensor) -> Tensor:

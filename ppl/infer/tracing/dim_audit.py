@@ -96,8 +96,10 @@ class DimAudit(Messenger):
             self._tracker.mark(value, sources | self._particle_bit)
 
     def _check_dependencies(self, msg: Message, owners: dict[int, str]) -> None:
-        sources = 0
-        for tensor in _tensors_in([msg[key] for key in ("fn", "value", "mask", "scale")]):
+        sources, keys = 0, ["fn", "mask", "scale"]
+        if getattr(msg["infer"].get(LAYOUT), "own_dim", None) is None:
+            keys.append("value")  # Or else ppl itself made it, from the distribution.
+        for tensor in _tensors_in([msg[key] for key in keys]):
             sources |= self._tracker.sources(tensor)
         shape, lost = batch_shape_of(msg), sources
         for dim, owner in owners.items():

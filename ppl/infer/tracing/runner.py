@@ -103,14 +103,22 @@ class Runner:
             )
         return run
 
+    def run_prior(self) -> dict[str, Message]:
+        """Runs the model without the guide, on the minibatch that runs share."""
+        return sample_sites(self._trace(self.model, [self.minibatches]))
+
     def branches(
-        self, share_minibatch: bool = False, enumerate_guide: bool = True, audit: bool = False
+        self,
+        share_minibatch: bool = False,
+        enumerate_guide: bool = True,
+        audit: bool = False,
+        enumerator: type[EnumMessenger] = EnumMessenger,
     ) -> Iterator[Run]:
         """Enumerates parallel sites, in one run for each combination of the sequential ones."""
         assert self.nesting is not None
         brancher = Brancher(self.nesting)
         minibatches = self.minibatches if share_minibatch else SharedMinibatches()
-        handlers = [minibatches, brancher, EnumMessenger(-1 - self.nesting)]
+        handlers = [minibatches, brancher, enumerator(-1 - self.nesting)]
         for_guide = handlers if enumerate_guide else [_Unmark(), *handlers]
         for _ in brancher.runs():
             with self._auditor(audit or self.audit):

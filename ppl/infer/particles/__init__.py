@@ -1,0 +1,1 @@
+"""Posteriors that are sets of particles: moved, weighed or resampled."""
