@@ -70,8 +70,13 @@ ALIASES = {
     "ppl.workflow.summary": "ppl.infer.posterior.summary",
 }
 
-#: Names that Pyro has in a module of ours which comes too early to import them, with their homes.
+#: Names that are looked for in a module of ours which comes too early to import them, with their
+#: homes.
 FORWARDED = {
+    **{  # Pickles that a release wrote look for these here.
+        f"ppl.distributions.mixtures.ZeroInflated{name}": "ppl.distributions.zeros"
+        for name in ("Distribution", "NegativeBinomial", "Poisson")
+    },
     "ppl.infer.predictive.WeighedPredictive": "ppl.infer.particles.weighed",
     "ppl.infer.predictive.WeighedPredictiveResults": "ppl.infer.particles.weighed",
     "ppl.util.check_model_guide_match": "ppl.infer.tracing.public_checks",

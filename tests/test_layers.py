@@ -98,6 +98,7 @@ def test_no_module_imports_a_later_layer(folder):
         if module.startswith(f"{folder}.")
         for imported in imported_modules(path)
         if f"{imported}.".startswith(f"{folder}.")
+        and not (module.startswith("ppl.contrib.") and imported == "ppl")  # As users do.
         and layer(folder, imported) > layer(folder, module)
     }
     assert not upward

@@ -118,11 +118,6 @@ def is_transformed() -> bool:
     )
 
 
-def allows_own_backward() -> bool:
-    """Whether an ``autograd.Function`` will do that has no rule for forward mode or ``vmap``."""
-    return not (MISSING or _is_under_functorch() or forward_ad._current_level >= 0)
-
-
 def _selects_cpu(mode: Any) -> bool:
     return isinstance(mode, _DeviceContext) and mode.device.type == "cpu"
 

@@ -13,7 +13,7 @@ import ppl.distributions as dist
 from ppl import poutine
 from ppl.aliases import install_shadowed
 from ppl.distributions.util import sum_rightmost
-from ppl.infer.autoguide.initialization import InitMessenger
+from ppl.infer.density.initialization import InitMessenger
 from ppl.nn import PyroModule, PyroParam
 from ppl.ops.tensor_utils import periodic_repeat
 from ppl.poutine.indep_messenger import CondIndepStackFrame

@@ -18,6 +18,7 @@ from ppl.distributions.categorical import (
     OneHotCategorical,
     OneHotCategoricalStraightThrough,
     OrderedLogistic,
+    OrderedProbit,
 )
 from ppl.distributions.conditional import (
     ConditionalDistribution,
@@ -55,6 +56,7 @@ from ppl.distributions.counts import (
     GammaPoisson,
     Geometric,
     NegativeBinomial,
+    NegativeBinomial2,
     Poisson,
 )
 from ppl.distributions.delta import Delta, Unit
@@ -62,16 +64,20 @@ from ppl.distributions.directions import ProjectedNormal
 from ppl.distributions.distribution import Distribution
 from ppl.distributions.empirical import Empirical
 from ppl.distributions.exponential_tails import SkewLogistic, SoftLaplace
+from ppl.distributions.fields import ICAR, GaussianRandomWalk, Neighbours, ZeroSumNormal
 from ppl.distributions.hmm import DiscreteHMM, GaussianHMM
 from ppl.distributions.improper import ImproperUniform
 from ppl.distributions.independent_hmm import IndependentHMM
-from ppl.distributions.location_scale import AsymmetricLaplace, Logistic, TruncatedNormal
+from ppl.distributions.location_scale import (
+    AsymmetricLaplace,
+    HalfStudentT,
+    Logistic,
+    SkewNormal,
+    TruncatedNormal,
+)
 from ppl.distributions.mixtures import (
     MaskedMixture,
     MixtureSameFamily,
-    ZeroInflatedDistribution,
-    ZeroInflatedNegativeBinomial,
-    ZeroInflatedPoisson,
 )
 from ppl.distributions.multivariate import (
     LKJ,
@@ -97,6 +103,7 @@ from ppl.distributions.torch_distribution import (
 )
 from ppl.distributions.torch_transform import ComposeTransformModule, TransformModule
 from ppl.distributions.transformed import FoldedDistribution, TransformedDistribution
+from ppl.distributions.truncated import Censored, Truncated
 from ppl.distributions.validation import (
     enable_validation,
     is_validation_enabled,
@@ -110,8 +117,20 @@ from ppl.distributions.variants import (
     LogNormalNegativeBinomial,
     NanMaskedNormal,
 )
+from ppl.distributions.zeros import (
+    HurdleDistribution,
+    HurdleGamma,
+    HurdleLogNormal,
+    HurdleNegativeBinomial2,
+    HurdlePoisson,
+    ZeroInflatedDistribution,
+    ZeroInflatedNegativeBinomial,
+    ZeroInflatedNegativeBinomial2,
+    ZeroInflatedPoisson,
+)
 
 __all__ = [
+    "ICAR",
     "LKJ",
     "AffineBeta",
     "AsymmetricLaplace",
@@ -121,6 +140,7 @@ __all__ = [
     "Binomial",
     "Categorical",
     "Cauchy",
+    "Censored",
     "Chi2",
     "ComposeTransformModule",
     "ConditionalDistribution",
@@ -144,11 +164,18 @@ __all__ = [
     "Gamma",
     "GammaPoisson",
     "GaussianHMM",
+    "GaussianRandomWalk",
     "GeneralizedPareto",
     "Geometric",
     "Gumbel",
     "HalfCauchy",
     "HalfNormal",
+    "HalfStudentT",
+    "HurdleDistribution",
+    "HurdleGamma",
+    "HurdleLogNormal",
+    "HurdleNegativeBinomial2",
+    "HurdlePoisson",
     "ImproperUniform",
     "Independent",
     "IndependentHMM",
@@ -170,10 +197,13 @@ __all__ = [
     "MultivariateStudentT",
     "NanMaskedNormal",
     "NegativeBinomial",
+    "NegativeBinomial2",
+    "Neighbours",
     "Normal",
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
     "OrderedLogistic",
+    "OrderedProbit",
     "Pareto",
     "Poisson",
     "ProjectedNormal",
@@ -182,11 +212,13 @@ __all__ = [
     "RelaxedOneHotCategorical",
     "RelaxedOneHotCategoricalStraightThrough",
     "SkewLogistic",
+    "SkewNormal",
     "SoftLaplace",
     "StudentT",
     "TorchDistribution",
     "TransformModule",
     "TransformedDistribution",
+    "Truncated",
     "TruncatedNormal",
     "Uniform",
     "Unit",
@@ -195,7 +227,9 @@ __all__ = [
     "Wishart",
     "ZeroInflatedDistribution",
     "ZeroInflatedNegativeBinomial",
+    "ZeroInflatedNegativeBinomial2",
     "ZeroInflatedPoisson",
+    "ZeroSumNormal",
     "biject_to",
     "constraints",
     "enable_validation",

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.distributions as td
@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.distributions.utils import lazy_property
 from torch.nn.functional import logsigmoid, pad
 
-from ppl.distributions import constraints, densities
-from ppl.distributions.family import Real, as_parameter, require_one
-from ppl.distributions.numerics import log1mexp, log_probability, widen
+from ppl.distributions import constraints, densities, tails
+from ppl.distributions.family import Precise, Real, as_parameter, exact_count, require_one
+from ppl.distributions.incomplete import log_between
+from ppl.distributions.numerics import log1mexp, log_probability, weigh, widen
 from ppl.distributions.shapes import broadcast_shape, drop_rightmost
 from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
 from ppl.distributions.validation import check_parameter, holds
+from ppl.ops.sampling import BETA_SLOPE
 
 # ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
 
@@ -35,6 +37,8 @@ def _as_vector(owner: object, name: str, value: Any) -> Tensor:
 class Categorical(td.Categorical, TorchDistribution):
     """An index into the last dim of ``probs`` or ``logits``, which need not be normalised."""
 
+    _tails = tails.by_summation
+
     def __init__(
         self,
         probs: Tensor | None = None,
@@ -49,6 +53,9 @@ class Categorical(td.Categorical, TorchDistribution):
         self._param = self.__dict__[name] = table
         self._num_events = table.shape[-1]
         TorchDistribution.__init__(self, table.shape[:-1], SCALAR, validate_args)
+
+    def entropy(self) -> Tensor:
+        return -weigh(self.probs, self._log_table).sum(-1)
 
     def _validate_parameters(self) -> None:
         # The sum is 1 by construction, though over many categories not to the simplex's tolerance.
@@ -93,8 +100,8 @@ class Categorical(td.Categorical, TorchDistribution):
         return log_prob.expand(broadcast_shape(log_prob.shape, self._batch_shape))
 
 
-class OrderedLogistic(Categorical):
-    """An ordinal outcome with ``P(x <= k) = sigmoid(cutpoints[k] - predictor)``."""
+class _Ordinal(Categorical):
+    """The number of ``cutpoints`` that lie below ``predictor`` plus some noise."""
 
     arg_constraints = {"predictor": constraints.real, "cutpoints": constraints.ordered_vector}
 
@@ -103,15 +110,11 @@ class OrderedLogistic(Categorical):
     ) -> None:
         self.cutpoints = cutpoints = _as_vector(self, "cutpoints", cutpoints)
         self.predictor = as_parameter(self, "predictor", predictor, like=cutpoints)
-        # A difference of two sigmoids, written as a product so that the tails do not cancel.
-        margin = cutpoints - self.predictor.unsqueeze(-1)
-        log_width = log1mexp(cutpoints[..., :-1] - cutpoints[..., 1:])
-        logits = (
-            pad(logsigmoid(margin), (0, 1))
-            + pad(logsigmoid(-margin), (1, 0))
-            + pad(log_width, (1, 1))
-        )
+        logits = self._log_chances(cutpoints - self.predictor.unsqueeze(-1))
         super().__init__(logits=logits, validate_args=validate_args)
+
+    def _log_chances(self, margin: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def _validate_parameters(self) -> None:
         TorchDistribution._validate_parameters(self)
@@ -120,6 +123,29 @@ class OrderedLogistic(Categorical):
         new = super().expand(batch_shape, _instance)
         new.predictor, new.cutpoints = self.predictor.expand(batch_shape), self.cutpoints
         return new
+
+
+class OrderedLogistic(_Ordinal):
+    """An ordinal outcome with ``P(x <= k) = sigmoid(cutpoints[k] - predictor)``."""
+
+    def _log_chances(self, margin: Tensor) -> Tensor:
+        # A difference of two sigmoids, written as a product so that the tails do not cancel.
+        log_width = log1mexp(self.cutpoints[..., :-1] - self.cutpoints[..., 1:])
+        return (
+            pad(logsigmoid(margin), (0, 1))
+            + pad(logsigmoid(-margin), (1, 0))
+            + pad(log_width, (1, 1))
+        )
+
+
+class OrderedProbit(_Ordinal):
+    """An ordinal outcome with ``P(x <= k) = Normal(predictor, 1).cdf(cutpoints[k])``."""
+
+    def _log_chances(self, margin: Tensor) -> Tensor:
+        z = widen(self.cutpoints) - widen(self.predictor).unsqueeze(-1)
+        below, above = torch.special.log_ndtr(z), torch.special.log_ndtr(-z)
+        inner = log_between((below[..., :-1], above[..., :-1]), (below[..., 1:], above[..., 1:]))
+        return torch.cat([below[..., :1], inner, above[..., -1:]], -1).to(margin.dtype)
 
 
 class _OverCategories(TorchDistribution):
@@ -199,7 +225,17 @@ class Multinomial(td.Multinomial, _OverCategories):
 
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
         probs = self.probs.expand(self.shape(sample_shape))
-        return _draw_counts(probs.new_full((), self.total_count), probs)
+        total = torch.as_tensor(exact_count(self.total_count), device=probs.device)
+        return _draw_counts(total, probs.to(torch.promote_types(total.dtype, probs.dtype)))
+
+    def entropy(self) -> Tensor:
+        weights = widen(self._weights)
+        total = weights.new_full((), self.total_count)
+        log_p = (weights if self._is_logits else log_probability(weights)).log_softmax(-1)
+        counts, log_probs = densities.binomial_window(total, log_p, log1mexp(log_p))
+        terms = (log_probs.softmax(0) * (counts + 1).lgamma()).sum(0)
+        terms = terms - total * weigh(log_p.exp(), log_p)
+        return (terms.sum(-1) - (total + 1).lgamma()).to(self._weights.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         density = (
@@ -224,23 +260,44 @@ def _draw_counts(total_count: Tensor, probs: Tensor) -> Tensor:
     return counts[..., :size].to(probs.dtype)
 
 
-class Dirichlet(td.Dirichlet, TorchDistribution):
+def _draw_shares(concentration: Tensor) -> Tensor:
+    if holds(concentration.sum(-1) > _LEAST_SAFE_TOTAL):
+        return torch._sample_dirichlet(concentration)
+    # In logs, Gamma(a) is Gamma(a + 1) less an exponential variable over a.
+    wide, limits = widen(concentration), torch.finfo(concentration.dtype)
+    log_parts = td.Gamma(wide + 1, 1, False).sample().log() + torch.rand_like(wide).log() / wide
+    return log_parts.softmax(-1).to(concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+class _DirichletDraw(torch.autograd.Function):
+    """Each share moves with its own quantile, and the others make room in proportion."""
+
+    @staticmethod
+    def forward(ctx: Any, concentration: Tensor) -> Tensor:
+        draw = _draw_shares(concentration)
+        ctx.save_for_backward(draw, concentration)
+        return draw
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        draw, concentration = ctx.saved_tensors
+        wide = widen(concentration)
+        slope = BETA_SLOPE(draw, wide, wide.sum(-1, keepdim=True) - wide)
+        return cast(Tensor, slope * (grad - (draw * grad).sum(-1, keepdim=True)))
+
+
+class Dirichlet(Precise, td.Dirichlet, TorchDistribution):
     """The distribution on the simplex whose mean is proportional to ``concentration``."""
 
     def __init__(self, concentration: Tensor, validate_args: bool | None = None) -> None:
         super().__init__(_as_vector(self, "concentration", concentration), validate_args)
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
-        if torch.is_grad_enabled() and self.concentration.requires_grad:
-            return super().rsample(sample_shape)
         concentration = self.concentration.expand(self.shape(sample_shape))
-        if holds(self.concentration.sum(-1) > _LEAST_SAFE_TOTAL):
-            # Torch's autograd function around this sampler cannot run under vmap.
-            return torch._sample_dirichlet(concentration)
-        # In logs, Gamma(a) is Gamma(a + 1) less an exponential variable over a.
-        wide, limits = widen(concentration), torch.finfo(concentration.dtype)
-        log_parts = td.Gamma(wide + 1, 1, False).sample().log() + torch.rand_like(wide).log() / wide
-        return log_parts.softmax(-1).to(concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+        if torch.is_grad_enabled() and concentration.requires_grad:
+            return cast(Tensor, _DirichletDraw.apply(concentration))
+        return _draw_shares(concentration)  # An autograd function cannot run under vmap.
 
     def log_prob(self, value: Tensor) -> Tensor:
         is_exact = getattr(value, "dtype", None) == torch.float64

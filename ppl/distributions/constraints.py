@@ -133,6 +133,22 @@ class _Sphere(Constraint):
         return (value.square().sum(-1) - 1).abs() < 1e-5 * value.shape[-1] ** 0.5
 
 
+class zero_sum(Constraint):
+    """Tensors that sum to zero along each of their last ``event_dim`` dims."""
+
+    def __init__(self, event_dim: int = 1) -> None:
+        self.event_dim = event_dim
+
+    def check(self, value: Tensor) -> Tensor:
+        dims = range(-self.event_dim, 0)
+        slack = 1e-5 * value.abs().sum(list(dims), keepdim=True) + 1e-6
+        checks = [(value.sum(dim, keepdim=True).abs() <= slack).flatten(-len(dims)) for dim in dims]
+        return torch.cat(checks, -1).all(-1)
+
+    def __repr__(self) -> str:
+        return f"ZeroSum(event_dim={self.event_dim})"
+
+
 circular = _Circular()
 corr_matrix = _CorrMatrix()
 integer = _Integer()
@@ -185,6 +201,7 @@ __all__ = [
     "symmetric",
     "unit_interval",
     "unit_lower_cholesky",
+    "zero_sum",
 ]
 
 explain_absent_names(globals())

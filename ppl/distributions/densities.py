@@ -162,3 +162,21 @@ def wishart(x: Tensor, df: Tensor, scale_tril: Tensor) -> Tensor:
 
 def _log_diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1).log()
+
+
+def count_window(mean: Tensor, variance: Tensor) -> Tensor:
+    """Evenly spaced counts along a new first dim, which stand for a binomial or a Poisson.
+
+    Where they skip some, the chances form so smooth a bell that an average loses no digit.
+    """
+    mean, reach = mean.detach(), 10 * variance.detach().sqrt() + 30
+    start = (mean - reach).floor().clamp(min=0)
+    steps = torch.arange(256, dtype=mean.dtype, device=mean.device).reshape(-1, *[1] * mean.dim())
+    return start + steps * (reach / 127).ceil()
+
+
+def binomial_window(n: Tensor, log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """The window of a binomial, and the log chance of each count in it."""
+    counts = count_window(n * log_p.exp(), n * (log_p + log_q).exp())
+    log_probs = binomial(counts.minimum(n), n, log_p, log_q)
+    return counts, log_probs.where(counts <= n, -math.inf)

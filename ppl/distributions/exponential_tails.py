@@ -8,8 +8,9 @@ from torch.nn.functional import logsigmoid
 
 from ppl.distributions import constraints
 from ppl.distributions.family import Real
+from ppl.distributions.incomplete import TailPair, both_tails, size_of
 from ppl.distributions.location_scale import _ByQuantile
-from ppl.distributions.numerics import log1mexp
+from ppl.distributions.tails import log_hazard_of, tails_of_hazard
 
 # ruff: noqa: RUF012  (torch declares arg_constraints as a property, so it cannot be a ClassVar)
 
@@ -35,14 +36,18 @@ class SoftLaplace(_ByQuantile):
         z = (self._checked(value, self.loc.dtype) - self.loc) / self.scale
         return (logsigmoid(2 * z) + logsigmoid(-2 * z)) / 2 - (self.scale * (math.pi / 2)).log()
 
-    def cdf(self, value: Tensor) -> Tensor:
-        z = (value - self.loc) / self.scale
-        tail = torch.where(z < 0, z, -z).exp().atan() * (2 / math.pi)
-        return torch.where(z < 0, tail, 1 - tail)
+    def entropy(self) -> Tensor:
+        return (2 * math.pi * self.scale).log()
 
-    def icdf(self, value: Tensor) -> Tensor:
-        odds = (value * (math.pi / 2)).sin() / ((1 - value) * (math.pi / 2)).sin()
-        return self.loc + self.scale * odds.log()
+    def _tails(self, x: Tensor) -> TailPair:
+        size = size_of(z := (x - self.loc) / self.scale)
+        log_angle = torch.where(size > 30, -size, (-size.clamp(max=30)).exp().atan().log())
+        return both_tails(log_angle + math.log(2 / math.pi), z < 0)
+
+    def _quantile(self, log_p: Tensor, log_q: Tensor) -> Tensor:
+        log_angle = torch.where(log_p < log_q, log_p, log_q) + math.log(math.pi / 2)
+        z = torch.where(log_angle < -30, log_angle, log_angle.clamp(min=-30).exp().tan().log())
+        return self.loc + self.scale * torch.where(log_p < log_q, z, -z)
 
 
 class SkewLogistic(_ByQuantile):
@@ -78,9 +83,11 @@ class SkewLogistic(_ByQuantile):
         z = (self._checked(value, self.loc.dtype) - self.loc) / self.scale
         return self.asymmetry * logsigmoid(z) + logsigmoid(-z) + (self.asymmetry / self.scale).log()
 
-    def cdf(self, value: Tensor) -> Tensor:
-        return (self.asymmetry * logsigmoid((value - self.loc) / self.scale)).exp()
+    def _tails(self, x: Tensor) -> TailPair:
+        z = (x - self.loc) / self.scale
+        log_hazard = torch.where(z > 40, -z, (-logsigmoid(z.clamp(max=40))).log())
+        return tails_of_hazard(log_hazard + self.asymmetry.log())[::-1]
 
-    def icdf(self, value: Tensor) -> Tensor:
-        log_sigmoid = value.log() / self.asymmetry
-        return self.loc + self.scale * (log_sigmoid - log1mexp(log_sigmoid))
+    def _quantile(self, log_p: Tensor, log_q: Tensor) -> Tensor:
+        above, below = tails_of_hazard(log_hazard_of(log_q, log_p) - self.asymmetry.log())
+        return self.loc + self.scale * (below - above)

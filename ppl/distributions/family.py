@@ -1,8 +1,9 @@
 """Bases for distributions of scalars whose parameters broadcast against each other."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -14,6 +15,68 @@ from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistributio
 from ppl.distributions.validation import POSTPONED, check_parameter, holds, may_be_padding
 
 Real = Tensor | float
+
+
+_EXACT_COUNTS = 2**24  # Beyond this, float32 skips whole numbers.
+
+
+class Precise:
+    """Evaluates torch's closed forms in float64, and replaces its cdf by that from ``_tails``.
+
+    List it before torch's class among the bases.
+    """
+
+    cdf: Any = TorchDistribution.cdf
+    icdf: Any = TorchDistribution.icdf
+
+    def entropy(self: Any) -> Tensor:
+        try:
+            return cast(
+                Tensor, self._narrowed(cast(Any, super(Precise, self._widened())).entropy())
+            )
+        except NotImplementedError:
+            raise self._lacks("entropy") from None
+
+
+class WideMoments(Precise):
+    """For a family whose mean and variance cancel or overflow on the way in float32."""
+
+    @property
+    def mean(self: Any) -> Any:
+        return self._narrowed(cast(Any, super(WideMoments, self._widened())).mean)
+
+    @property
+    def variance(self: Any) -> Any:
+        return self._narrowed(cast(Any, super(WideMoments, self._widened())).variance)
+
+
+def exact_count(count: Any) -> Any:
+    """``count`` as it is, or in float64 if float32 would round it."""
+    if isinstance(count, Tensor) and count.is_floating_point():
+        return count
+    given = count if isinstance(count, Tensor | int | float) else torch.as_tensor(np.asarray(count))
+    return (
+        count if holds(abs(given) <= _EXACT_COUNTS) else torch.as_tensor(given, dtype=torch.float64)
+    )
+
+
+def exact_bounds(low: Any, high: Any, scale: Any = math.inf) -> tuple[Any, Any]:
+    """Bounds that are plain numbers, in float64 if rounding would matter beside the spread."""
+    if not all(isinstance(x, int | float) for x in (low, high)):
+        return low, high
+    spread = min(high - low, scale if isinstance(scale, int | float) else math.inf)
+    if any(
+        abs(x) < 1e38 and abs(float(np.float32(x)) - x) > 1e-4 * spread > 0 for x in (low, high)
+    ):
+        return torch.tensor(low, dtype=torch.float64), torch.tensor(high, dtype=torch.float64)
+    return low, high
+
+
+def at_bound(value: Tensor, bound: Tensor) -> Tensor:
+    """A value that is finer than ``bound``, and rounds to it, is taken to be at that bound."""
+    if not isinstance(value, Tensor) or value.dtype != torch.float64 or bound.dtype == value.dtype:
+        return value
+    return value + torch.where(value.to(bound.dtype) == bound, bound - value, 0.0).detach()
 
 
 class ScalarFamily(TorchDistribution):

@@ -13,7 +13,7 @@ from torch import Tensor
 from ppl.distributions import constraints
 from ppl.distributions.categorical import Categorical
 from ppl.distributions.gaussian_chain import Span, move, observe
-from ppl.distributions.mixtures import components_support
+from ppl.distributions.mixtures import component_log_probs, components_support
 from ppl.distributions.multivariate import MultivariateNormal
 from ppl.distributions.numerics import safe_logsumexp, widen
 from ppl.distributions.shapes import broadcast_shape, pad_rightmost
@@ -125,7 +125,7 @@ class DiscreteHMM(_HiddenMarkovModel):
     def _log_joint(self, value: Tensor) -> Tensor:
         """The log density of the series together with each final state."""
         self._steps_of(value)
-        observed = self.observation_dist.log_prob(value.unsqueeze(-self.event_dim))
+        observed = component_log_probs(self.observation_dist, value.unsqueeze(-self.event_dim))
         steps = self.transition_logits + observed.unsqueeze(-2)
         if steps.shape[:-3].numel() * steps.shape[-1] ** 3 <= _MAX_ENTRIES_TO_MERGE:
             while (count := steps.shape[-3]) > 1:

@@ -1,4 +1,7 @@
-"""The bijection onto an interval that is bounded in some entries and not in others."""
+"""Intervals that are bounded in some entries and not in others, and the bijection onto them."""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,6 +9,15 @@ from torch.distributions import Transform, biject_to, transform_to
 from torch.nn.functional import logsigmoid
 
 from ppl.distributions import constraints
+from ppl.distributions.validation import holds
+
+
+def interval_between(low: Any, high: Any) -> constraints.Constraint:
+    """The constraint between two bounds, leaving out one that is infinite throughout."""
+    no_low, no_high = (holds(abs(bound) == math.inf) for bound in (low, high))
+    if no_low:
+        return constraints.real if no_high else constraints._LessThanEq(high)
+    return constraints.greater_than_eq(low) if no_high else constraints._AnyInterval(low, high)
 
 
 class _OntoInterval(Transform):

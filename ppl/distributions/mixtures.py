@@ -1,25 +1,67 @@
 """Distributions that choose between components."""
 
-import copy
-from typing import Any, Self
+import math
+from typing import Any, Self, cast
 
 import torch
 import torch.distributions as td
 from torch import Tensor
 
+from ppl.absent import explain_absent_names
 from ppl.distributions import constraints
-from ppl.distributions.counts import Bernoulli, NegativeBinomial, Poisson
-from ppl.distributions.delta import Delta
-from ppl.distributions.family import Real, log_chances, require_one
+from ppl.distributions.family import Precise, Real
+from ppl.distributions.incomplete import TailPair, both_tails
+from ppl.distributions.intervals import interval_between
 from ppl.distributions.masking import feasible_point, masked_log_prob
-from ppl.distributions.numerics import log_add, safe_logsumexp
+from ppl.distributions.numerics import safe_logsumexp, widen
 from ppl.distributions.shapes import broadcast_shape, pad_rightmost
-from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution
-from ppl.distributions.validation import POSTPONED, check_parameter
+from ppl.distributions.torch_distribution import SCALAR, Shape, TorchDistribution, log_tails
 
 
 def _expanded(fn: td.Distribution, batch_shape: Shape) -> Any:
     return fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
+
+
+class _AnyComponent(constraints.MixtureSameFamilyConstraint):
+    """The values that at least one component can give."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return cast(
+            Tensor, self.base_constraint.check(value.unsqueeze(-1 - self.event_dim)).any(-1)
+        )
+
+    def hull(self) -> constraints.Constraint:
+        """The least interval that holds them all."""
+        inner, ends = self.base_constraint, []
+        while isinstance(inner, constraints.independent):
+            inner = inner.base_constraint
+        for name, sign in (("lower_bound", -1), ("upper_bound", 1)):
+            end = getattr(inner, name, sign * math.inf)
+            varies = isinstance(end, Tensor) and end.dim() > self.event_dim
+            ends.append(sign * (sign * end).amax(-1 - self.event_dim) if varies else end)
+        if inner.is_discrete:
+            return constraints.integer_interval(*ends)
+        hull = interval_between(*ends)
+        return constraints.independent(hull, self.event_dim) if self.event_dim else hull
+
+
+@td.biject_to.register(_AnyComponent)
+@td.transform_to.register(_AnyComponent)
+def _onto_hull(support: _AnyComponent) -> td.Transform:
+    return td.biject_to(support.hull())
+
+
+def component_log_probs(components: td.Distribution, value: Tensor) -> Tensor:
+    """Each component's log density at the padded ``value``; -inf where it cannot give that."""
+    if not isinstance(components_support(components), _AnyComponent):
+        return components.log_prob(value)
+    inside = components.support.check(value)
+    return masked_log_prob(components, value, inside).where(inside, -math.inf)
+
+
+def mixed_tails(log_weights: Tensor, pair: TailPair) -> TailPair:
+    below, above = (safe_logsumexp(log_weights + tail, -1) for tail in pair)
+    return both_tails(below.where(below < above, above), below < above)
 
 
 def components_support(components: td.Distribution) -> constraints.Constraint:
@@ -29,10 +71,10 @@ def components_support(components: td.Distribution) -> constraints.Constraint:
     while isinstance(innermost, constraints.independent):
         innermost = innermost.base_constraint
     varies = any(isinstance(bound, Tensor) and bound.dim() for bound in vars(innermost).values())
-    return constraints.MixtureSameFamilyConstraint(support) if varies else support
+    return _AnyComponent(support) if varies else support
 
 
-class MixtureSameFamily(td.MixtureSameFamily, TorchDistribution):
+class MixtureSameFamily(Precise, td.MixtureSameFamily, TorchDistribution):
     """A mixture over the last batch dim of ``component_distribution``."""
 
     def __init__(
@@ -58,8 +100,21 @@ class MixtureSameFamily(td.MixtureSameFamily, TorchDistribution):
     def log_prob(self, x: Tensor) -> Tensor:
         if self._validate_args:
             self._validate_sample(x)
-        log_probs = self._component_distribution.log_prob(self._pad(x))
+        log_probs = component_log_probs(self._component_distribution, self._pad(x))
         return safe_logsumexp(log_probs + self._mixture_distribution.logits, -1)
+
+    def _feasible_point(self, like: Tensor) -> Tensor | float:
+        point, count = feasible_point(self._component_distribution, like), len(self._event_shape)
+        return (
+            point.select(-1 - count, 0)
+            if isinstance(point, Tensor) and point.dim() > count
+            else point
+        )
+
+    def _log_tails(self, value: Real) -> TailPair:
+        log_weights = widen(self._mixture_distribution.logits).log_softmax(-1)
+        value = torch.as_tensor(value, dtype=log_weights.dtype, device=log_weights.device)
+        return mixed_tails(log_weights, log_tails(self._component_distribution, value[..., None]))
 
 
 class _EitherSupport(constraints.Constraint):
@@ -145,6 +200,16 @@ class MaskedMixture(TorchDistribution):
         first = masked_log_prob(self.component0, value, ~self._mask)
         return first + masked_log_prob(self.component1, value, self._mask)
 
+    def _log_tails(self, value: Real) -> TailPair:
+        first, second = log_tails(self.component0, value), log_tails(self.component1, value)
+        return self._choose(first[0], second[0]), self._choose(first[1], second[1])
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self._choose(self.component0.icdf(value), self.component1.icdf(value))
+
+    def entropy(self) -> Tensor:
+        return self._choose(self.component0.entropy(), self.component1.entropy())
+
 
 def _same_constraint(first: constraints.Constraint, second: constraints.Constraint) -> bool:
     if isinstance(first, constraints.independent) and isinstance(second, constraints.independent):
@@ -152,144 +217,4 @@ def _same_constraint(first: constraints.Constraint, second: constraints.Constrai
     return first is second
 
 
-class ZeroInflatedDistribution(TorchDistribution):
-    """Zero with chance ``gate``, and otherwise a draw of the scalar ``base_dist``.
-
-    A continuous base never draws exactly zero, so there a zero has the probability ``gate``.
-    """
-
-    _keeps_base_rows = True
-    adds_point_mass = True
-
-    def __init__(
-        self,
-        base_dist: td.Distribution,
-        *,
-        gate: Real | None = None,
-        gate_logits: Real | None = None,
-        validate_args: bool | None = None,
-    ) -> None:
-        if base_dist.event_shape:
-            raise ValueError(
-                "ZeroInflatedDistribution needs a distribution of scalars, but got event shape "
-                f"{tuple(base_dist.event_shape)}. Call .to_event() on the result instead."
-            )
-        name = require_one(self, gate=gate, gate_logits=gate_logits)
-        self._coin = Bernoulli(gate, gate_logits, validate_args=False)
-        shape = broadcast_shape(self._coin.batch_shape, base_dist.batch_shape)
-        self.base_dist = _expanded(base_dist, shape)
-        super().__init__(shape, SCALAR, validate_args)
-        if self._validate_args:
-            rule = constraints.real if gate is None else constraints.unit_interval
-            check_parameter(self, name, self.gate_logits if gate is None else self.gate, rule)
-
-    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
-        new = copy.copy(self) if _instance is None else _instance  # Keeps a subclass's state.
-        return self._rebuilt(
-            batch_shape, new, _coin=self._coin, base_dist=self.base_dist.expand(batch_shape)
-        )
-
-    @property
-    def gate(self) -> Tensor:
-        """The chance of an extra zero."""
-        return self._coin.probs.expand(self._batch_shape)
-
-    @property
-    def gate_logits(self) -> Tensor:
-        """The log odds of an extra zero."""
-        return self._coin.logits.expand(self._batch_shape)
-
-    @constraints.dependent_property
-    def support(self) -> constraints.Constraint:
-        support = self.base_dist.support
-        return constraints.nonnegative if support is constraints.positive else support
-
-    @property
-    def mean(self) -> Tensor:
-        return (1 - self.gate) * self.base_dist.mean
-
-    @property
-    def variance(self) -> Tensor:
-        return (1 - self.gate) * (self.base_dist.variance + self.gate * self.base_dist.mean**2)
-
-    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
-        is_extra = torch.bernoulli(self.gate.detach().expand(self.shape(sample_shape))).bool()
-        return self.base_dist.sample(sample_shape).masked_fill(is_extra, 0)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        value = self._checked(value, self._coin._param.dtype)
-        log_gate, log_rest = log_chances(self._coin._param, self._coin._is_logits)
-        is_zero = value == 0
-        if self.base_dist.support.is_discrete or isinstance(self.base_dist, Delta):
-            drawn = log_rest + self.base_dist.log_prob(value)
-            return torch.where(is_zero, log_add(log_gate, drawn), drawn)
-        return torch.where(
-            is_zero, log_gate, log_rest + masked_log_prob(self.base_dist, value, ~is_zero)
-        )
-
-
-def _unchecked(base: TorchDistribution) -> TorchDistribution:
-    """Leaves values to the mixture's own check, unless parameters still await theirs."""
-    if base._validate_args is not POSTPONED:
-        base._validate_args = False
-    return base
-
-
-class ZeroInflatedPoisson(ZeroInflatedDistribution):
-    """Zero with chance ``gate``, and otherwise a draw of ``Poisson(rate)``."""
-
-    support = constraints.nonnegative_integer
-
-    def __init__(
-        self,
-        rate: Real,
-        *,
-        gate: Real | None = None,
-        gate_logits: Real | None = None,
-        validate_args: bool | None = None,
-    ) -> None:
-        base = Poisson(rate, validate_args=validate_args)
-        super().__init__(
-            _unchecked(base), gate=gate, gate_logits=gate_logits, validate_args=validate_args
-        )
-
-    @property
-    def rate(self) -> Tensor:
-        """The mean of the Poisson part."""
-        return self.base_dist.rate
-
-
-class ZeroInflatedNegativeBinomial(ZeroInflatedDistribution):
-    """Zero with chance ``gate``, and otherwise a draw of a :class:`NegativeBinomial`."""
-
-    support = constraints.nonnegative_integer
-
-    def __init__(
-        self,
-        total_count: Real,
-        *,
-        probs: Real | None = None,
-        logits: Real | None = None,
-        gate: Real | None = None,
-        gate_logits: Real | None = None,
-        validate_args: bool | None = None,
-    ) -> None:
-        base = NegativeBinomial(total_count, probs, logits, validate_args)
-        super().__init__(
-            _unchecked(base), gate=gate, gate_logits=gate_logits, validate_args=validate_args
-        )
-
-    @property
-    def total_count(self) -> Tensor:
-        """The ``total_count`` of the negative binomial part."""
-        return self.base_dist.total_count
-
-    @property
-    def probs(self) -> Tensor:
-        """The ``probs`` of the negative binomial part."""
-        return self.base_dist.probs
-
-    @property
-    def logits(self) -> Tensor:
-        """The ``logits`` of the negative binomial part."""
-        return self.base_dist.logits
+explain_absent_names(globals())

@@ -1,13 +1,13 @@
 """Distributions of real vectors and of matrices."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.distributions as td
 from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
 
-from ppl.compiler.torch_internals import allows_own_backward
 from ppl.distributions import constraints, densities
 from ppl.distributions.continuous import Chi2, Normal
 from ppl.distributions.family import Real, as_parameter, require_one
@@ -42,10 +42,24 @@ _LARGE = 32  # From so many rows on, differentiating a factorisation costs more 
 class _NormalDensity(torch.autograd.Function):
     """The log density of rows of residuals, with the closed form of its gradient."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, covariance: Tensor, tril: Tensor) -> Tensor:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        rows, covariance, _ = ctx.saved_tensors
+        precision = covariance.inverse()
+        pulls, stretch = rows @ precision, tangents[1]
+        by_rows = (pulls * (pulls @ stretch / 2 - tangents[0])).sum(-1)
+        return cast(Tensor, by_rows - (precision * stretch).sum() / 2)
+
+    @staticmethod
+    def forward(rows: Tensor, covariance: Tensor, tril: Tensor) -> Tensor:
         white = torch.linalg.solve_triangular(tril, rows.mT, upper=False)
-        ctx.save_for_backward(rows, covariance, tril)
         log_normalizer = tril.diagonal().log().sum() + len(tril) * math.log(2 * math.pi) / 2
         return -white.square().sum(0) / 2 - log_normalizer
 
@@ -112,7 +126,7 @@ class MultivariateNormal(td.MultivariateNormal, TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value, covariance = value.to(self.loc.dtype), self._given_covariance
-        if covariance is None or not covariance.requires_grad or not allows_own_backward():
+        if covariance is None or not covariance.requires_grad:
             return super().log_prob(value)
         residual = self._checked(value, value.dtype) - self.loc
         rows, tril = residual.reshape(-1, len(covariance)), self._unbroadcasted_scale_tril
@@ -226,6 +240,19 @@ class LogisticNormal(td.LogisticNormal, TransformedDistribution):
             self, base.to_event(1), td.StickBreakingTransform(), validate_args
         )
 
+    def _push(self, x: Tensor) -> Tensor:
+        offsets = torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+        taken, left = logsigmoid(x - offsets), logsigmoid(offsets - x).cumsum(-1)
+        shares = (pad(taken, (0, 1)) + pad(left, (1, 0))).softmax(-1)
+        return shares.clamp(min=torch.finfo(x.dtype).tiny)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # What is left of the stick is summed from its far end, where a difference would cancel.
+        value = self._checked(value, self.loc.dtype)
+        logs, left = value.log(), value.flip(-1).cumsum(-1).flip(-1)[..., 1:].log()
+        offsets = torch.arange(left.shape[-1], 0, -1, dtype=left.dtype, device=left.device).log()
+        return self.base_dist.log_prob(logs[..., :-1] - left + offsets) - logs.sum(-1)
+
 
 class LKJCholesky(td.LKJCholesky, TorchDistribution):
     """The Cholesky factor of a correlation matrix drawn from :class:`LKJ`."""
@@ -243,6 +270,13 @@ class LKJCholesky(td.LKJCholesky, TorchDistribution):
         return rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
 
 
+def _lifted(matrix: Tensor) -> Tensor:
+    """Shrinks correlations by as much as rounding may add, so that a matrix stays definite."""
+    size = matrix.shape[-1]
+    identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+    return matrix * (1 - 2 * size * torch.finfo(matrix.dtype).eps * (1 - identity))
+
+
 class LKJ(TransformedDistribution):
     """Correlation matrices with density proportional to ``det(x) ** (concentration - 1)``."""
 
@@ -254,6 +288,9 @@ class LKJ(TransformedDistribution):
     ) -> None:
         factor = LKJCholesky(dim, concentration, validate_args)
         super().__init__(factor, CorrMatrixCholeskyTransform().inv, validate_args)
+
+    def _push(self, x: Tensor) -> Tensor:
+        return _lifted(super()._push(x))
 
     @property
     def mean(self) -> Tensor:
@@ -269,15 +306,8 @@ class Wishart(td.Wishart, TorchDistribution):  # type: ignore[override]
     def rsample(
         self, sample_shape: Shape = SCALAR, max_try_correction: int | None = None
     ) -> Tensor:
-        """Draws by Bartlett's decomposition, redrawing matrices that round to singular ones."""
-        draw = self._bartlett_sampling(torch.Size(sample_shape))
-        for _ in range(10 if max_try_correction is None else max_try_correction):
-            if holds(valid := self.support.check(draw)):
-                break
-            draw = torch.where(
-                valid[..., None, None], draw, self._bartlett_sampling(torch.Size(sample_shape))
-            )
-        return draw
+        """Draws by Bartlett's decomposition. No draw needs a second try."""
+        return _lifted(self._bartlett_sampling(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._score_wide(densities.wishart, value, self.df, self._unbroadcasted_scale_tril)

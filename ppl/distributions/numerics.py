@@ -47,8 +47,19 @@ def log_probability(p: Tensor) -> Tensor:
 
 
 def log1mexp(x: Tensor) -> Tensor:
-    """``log(1 - exp(x))`` for negative ``x``."""
-    return (-x.expm1()).log()
+    """``log(1 - exp(x))`` for ``x <= 0``, with all its digits at both ends."""
+    is_far = x < -1
+    far = (-torch.where(is_far, x, -1.0).exp()).log1p()
+    return torch.where(is_far, far, safe_log(-torch.where(is_far, -1.0, x).expm1()))
+
+
+def log_rising(x: Tensor, step: Tensor) -> Tensor:
+    """``lgamma(x + step) - lgamma(x)``, also where ``x`` is so large that these cancel."""
+    is_large = x > 1e6
+    large = torch.where(is_large, x, 1e6)
+    stirling = (large + step - 0.5) * (step / large).log1p() + step * (large.log() - 1)
+    stirling = stirling - step / large / (large + step) / 12
+    return torch.where(is_large, stirling, (x + step).lgamma() - x.lgamma())
 
 
 def log_beta(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Continuous relaxations of discrete distributions, with reparameterised gradients."""
 
+import math
+
 import torch
 import torch.distributions as td
 from torch import Tensor
@@ -13,6 +15,7 @@ from ppl.distributions.categorical import Categorical
 from ppl.distributions.counts import Bernoulli
 from ppl.distributions.family import Real, as_parameter, log_chances
 from ppl.distributions.location_scale import Logistic
+from ppl.distributions.numerics import widen
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_distribution import SCALAR, Shape
 from ppl.distributions.transformed import TransformedDistribution
@@ -86,11 +89,22 @@ class RelaxedOneHotCategorical(td.RelaxedOneHotCategorical, _Relaxed):
         logits = Categorical(probs, logits, validate_args).logits.nan_to_num(
             torch.nan, neginf=-_CERTAIN
         )
-        base = ExpRelaxedCategorical(
-            as_parameter(self, "temperature", temperature, like=logits),
-            logits=logits,
-            validate_args=False,
-        )
+        temperature = as_parameter(self, "temperature", temperature, like=logits)
+        if temperature.dim():  # Torch's form for one in each row ends in a dim of size 1.
+            rows = temperature.shape[:-1] if temperature.shape[-1] == 1 else temperature.shape
+            try:
+                shape = broadcast_shape(rows, logits.shape[:-1])
+            except ValueError:
+                shape = None
+            if shape is None or (
+                temperature.shape[-1] == logits.shape[-1] > 1 and logits.dim() == 1
+            ):
+                raise ValueError(
+                    f"A temperature of shape {tuple(temperature.shape)} does not fit chances of "
+                    f"shape {tuple(logits.shape)}. Give one for each row, shaped (rows, 1)."
+                )
+            temperature, logits = temperature.reshape(*rows, 1), logits.expand(*shape, -1)
+        base = ExpRelaxedCategorical(temperature, logits=logits, validate_args=False)
         self._relax(base, td.ExpTransform(), validate_args)
 
     def _feasible_point(self, like: Tensor) -> float:
@@ -99,7 +113,17 @@ class RelaxedOneHotCategorical(td.RelaxedOneHotCategorical, _Relaxed):
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._checked(value, self.logits.dtype)
         log_value = value.clamp(min=torch.finfo(value.dtype).tiny).log()  # Cold draws underflow.
-        return self.base_dist.log_prob(log_value) - log_value.sum(-1)
+        size, temperature = self._event_shape[0], self.temperature
+        shares = (self.logits - temperature * log_value).log_softmax(-1)
+        terms = shares - log_value + temperature.log() * (1 - 1 / size)
+        return terms.sum(-1) + math.lgamma(size)
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        # Torch normalises before the exponential, and at a low temperature then misses the simplex.
+        logits, limits = self.logits, torch.finfo(self.logits.dtype)
+        level = torch.rand(self.shape(sample_shape), dtype=logits.dtype, device=logits.device)
+        noise = -(-level.clamp(limits.eps, 1 - limits.eps).log()).log()
+        return widen((logits + noise) / self.temperature).softmax(-1).to(logits.dtype)
 
 
 # Model and guide both score the relaxed draw behind a rounded one, for as long as that lives.

@@ -1,13 +1,14 @@
 """Questions and changes that reach through all the parts of a distribution."""
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
+
+from ppl.distributions.numerics import widen
 
 # The attributes that hold the distributions from which a wrapper or a mixture takes its values.
 _SOURCES = ("base_dist", "component_distribution", "component0", "component1")
@@ -46,10 +47,27 @@ def map_tensors(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
         return part if all(a is b for a, b in zip(items, part, strict=True)) else type(part)(items)
     if isinstance(part, nn.Module) or not isinstance(part, Distribution | Transform | Constraint):
         return part
-    fields = {name: map_tensors(field, change) for name, field in vars(part).items()}
+    # A transform's link to its inverse leads back to the original.
+    is_forward = isinstance(part, Transform) and type(part)._call is not Transform._call
+    held = {name: x for name, x in vars(part).items() if not (is_forward and name == "_inv")}
+    fields = {name: map_tensors(field, change) for name, field in held.items()}
     if all(field is vars(part)[name] for name, field in fields.items()):
         return part
     changed = copy.copy(part)
-    # A transform's weak reference leads to the inverse of the original.
-    vars(changed).update({k: None if isinstance(v, weakref.ref) else v for k, v in fields.items()})
+    vars(changed).update(fields | ({"_inv": None} if is_forward else {}))
     return changed
+
+
+def widened(fn: Any) -> Any:
+    """A copy of a distribution that computes in float64, and checks nothing."""
+    if not isinstance(fn, Distribution) or isinstance(fn, nn.Module):
+        return map_tensors(fn, lambda x: widen(x) if x.is_floating_point() else x)
+    new = copy.copy(fn)
+    given = getattr(fn, "_parameter_names", None)
+    for name, field in vars(fn).items():
+        if given and name not in given and name in ("probs", "logits") and "_param" in vars(fn):
+            del vars(new)[name]  # It was derived from the other one, and rounded.
+        else:
+            vars(new)[name] = widened(field)
+    new._validate_args = False
+    return new

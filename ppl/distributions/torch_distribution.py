@@ -1,19 +1,28 @@
 """The base of every tensor-valued distribution, and the wrappers that its methods return."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import torch
 import torch.distributions as td
-from torch import Size, Tensor
+from torch import Size, Tensor, is_tensor
 
 from ppl.distributions import constraints
 from ppl.distributions.distribution import Distribution
-from ppl.distributions.masking import masked_log_prob, masked_score_parts
-from ppl.distributions.numerics import widen
+from ppl.distributions.incomplete import TailPair
+from ppl.distributions.masking import (
+    feasible_point,
+    masked_log_prob,
+    masked_score_parts,
+    parameter_of,
+)
+from ppl.distributions.numerics import safe_log, widen
+from ppl.distributions.quantiles import ends_of, search_quantile
 from ppl.distributions.score_parts import ScoreParts, split_log_prob
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
+from ppl.distributions.structure import widened
 from ppl.distributions.validation import (
     POSTPONED,
     FollowSetting,
@@ -115,6 +124,91 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         """Returns this distribution with independent copies along new or size-1 batch dims."""
         return ExpandedDistribution(self, batch_shape)
 
+    def log_cdf(self, value: Tensor) -> Tensor:
+        """The log chance of at most ``value``. It holds far into the tail."""
+        return self._narrowed(self._log_tails(value)[0], value)
+
+    def log_sf(self, value: Tensor) -> Tensor:
+        """The log chance of more than ``value``: the log of the survival function."""
+        return self._narrowed(self._log_tails(value)[1], value)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        """The chance of at most ``value``, which may lie outside the support."""
+        return self._narrowed(self._log_tails(value)[0].exp(), value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        """The least number at which the cdf reaches ``value``."""
+        level = widen(torch.as_tensor(value))
+        if self._validate_args:
+            check_parameter(self, "value of icdf", level, constraints.unit_interval)
+        inner = torch.where((level == 0) | (level == 1), 0.5, level)
+        low, high = ends_of(wide := self._widened(), level)
+        x = wide._quantile(inner.log(), (-inner).log1p())
+        return self._narrowed(torch.where(level == 0, low, high.where(level == 1, x)), value)
+
+    def entropy(self) -> Tensor:
+        raise self._lacks("entropy")
+
+    @property
+    def mean(self) -> Tensor:
+        raise self._lacks("mean")
+
+    @property
+    def mode(self) -> Tensor:
+        raise self._lacks("mode")
+
+    @property
+    def variance(self) -> Tensor:
+        raise self._lacks("variance")
+
+    def _lacks(self, method: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} has no {method}. Estimate it from draws, or define it in a "
+            "subclass."
+        )
+
+    def _widened(self) -> Self:
+        """A copy in float64, which checks nothing."""
+        return widened(self)
+
+    def _narrowed(self, result: Tensor, value: object = None) -> Tensor:
+        """``result`` in the dtype of the parameters, or in that of ``value`` if it is wider."""
+        dtype = parameter_of(self).dtype
+        return result.to(torch.promote_types(dtype, value.dtype) if is_tensor(value) else dtype)
+
+    def _log_tails(self, value: Tensor | float) -> TailPair:
+        """The logs of the chances of at most ``value`` and of more, in float64."""
+        if self._event_shape:
+            raise self._lacks("cdf")
+        like = widen(parameter_of(self))
+        x, wide = torch.as_tensor(value, dtype=like.dtype, device=like.device), self._widened()
+        low, high = ends_of(wide, x)
+        if wide.support.is_discrete:
+            x = x.floor()
+        is_below = (x < low if wide.support.is_discrete else x <= low) | (x == -math.inf)
+        is_above = x >= high
+        # An infinite slope outside the support would turn the gradients of other rows into NaN.
+        inside = feasible_point(wide, like)
+        inside = inside.detach() if is_tensor(inside) else inside
+        below, above = wide._tails(torch.where(is_below | is_above, inside, x))
+        return (
+            torch.where(is_below, -math.inf, torch.where(is_above, 0.0, below)),
+            torch.where(is_below, 0.0, torch.where(is_above, -math.inf, above)),
+        )
+
+    def _tails(self, x: Tensor) -> TailPair:
+        """The same inside the support, for a float64 copy. By default they come from ``cdf``."""
+        if type(self).cdf is TorchDistribution.cdf:
+            raise self._lacks("cdf")
+        level = self.cdf(x)
+        return safe_log(level), safe_log(1 - level)
+
+    def _quantile(self, log_p: Tensor, log_q: Tensor) -> Tensor:
+        """The inverse of :meth:`_tails`."""
+        if self._event_shape:
+            raise self._lacks("icdf")
+        return search_quantile(self, log_p, log_q)
+
     def _validate_parameters(self) -> None:
         for name, rule in self.arg_constraints.items():
             if constraints.is_dependent(rule):
@@ -202,6 +296,19 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         return new
 
 
+def log_tails(fn: Any, value: Tensor | float) -> TailPair:
+    """Both tails of any distribution of scalars, which may have a ``log_cdf`` of its own."""
+    if not hasattr(fn, "log_cdf"):
+        raise TypeError(
+            f"{type(fn).__name__} has no log_cdf and log_sf. Use the class of that name in "
+            "ppl.distributions, or derive yours from TorchDistribution."
+        )
+    kind, base = type(fn), TorchDistribution
+    if kind.log_cdf is base.log_cdf and kind.log_sf is base.log_sf:
+        return cast(TailPair, fn._log_tails(value))
+    return widen(fn.log_cdf(value)), widen(fn.log_sf(value))
+
+
 def _with_rsample(fn: td.Distribution, value: bool) -> td.Distribution:
     """A copy of ``fn`` with reparameterised gradients on or off; others may share ``fn``."""
     fn = copy.copy(fn)
@@ -241,6 +348,11 @@ class _Wrapper(TorchDistribution):
     def has_rsample_(self, value: bool) -> Self:
         self.base_dist = _with_rsample(self.base_dist, value)
         return super().has_rsample_(value)
+
+    def _log_tails(self, value: Tensor | float) -> TailPair:
+        below, above = log_tails(self.base_dist, value)
+        shape = broadcast_shape(below.shape, self.batch_shape)
+        return below.expand(shape), above.expand(shape)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         values = self.base_dist.enumerate_support(expand=False)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.distributions as td
@@ -11,10 +11,18 @@ from torch import Size, Tensor
 from torch.distributions.utils import lazy_property
 
 from ppl.distributions import constraints
-from ppl.distributions.masking import masked_log_prob
-from ppl.distributions.numerics import log_add
+from ppl.distributions.incomplete import TailPair, both_tails, log_between
+from ppl.distributions.intervals import interval_between
+from ppl.distributions.masking import feasible_point, masked_log_prob, parameter_of, point_inside
+from ppl.distributions.numerics import log_add, safe_log
 from ppl.distributions.shapes import broadcast_shape, sum_rightmost
-from ppl.distributions.torch_distribution import MaskedDistribution, Shape, TorchDistribution
+from ppl.distributions.torch_distribution import (
+    SCALAR,
+    MaskedDistribution,
+    Shape,
+    TorchDistribution,
+    log_tails,
+)
 from ppl.distributions.torch_transform import clear_cache
 from ppl.distributions.validation import check_value, holds
 
@@ -44,6 +52,21 @@ def _keeps_shape(transform: td.Transform, shape: Size) -> bool:
     return broadcast_shape(shape, *(getattr(each, "shape", ()) for each in parameters)) == shape
 
 
+def _parts(chain: Sequence[Any]) -> list[Any]:
+    return [
+        part
+        for each in chain
+        for part in (_parts(each.parts) if hasattr(each, "parts") else [each])
+    ]
+
+
+def _base_tails(base: Any, x: Tensor) -> TailPair:
+    if hasattr(base, "log_cdf"):
+        return log_tails(base, x)
+    level = base.cdf(x)  # One of torch's own classes.
+    return safe_log(level), safe_log(1 - level)
+
+
 def _bounds(support: Any) -> tuple[Any, Any]:
     """The ends of an interval of reals, each None if absent."""
     while isinstance(support, constraints.independent):
@@ -53,9 +76,54 @@ def _bounds(support: Any) -> tuple[Any, Any]:
     return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
 
 
+def _uncached(transform: Any, x: Tensor) -> Tensor:
+    """``transform(x)``, which leaves a remembered draw alone."""
+    is_inverse = type(transform)._call is td.Transform._call
+    return cast(Tensor, transform.inv._inverse(x) if is_inverse else transform._call(x))
+
+
+def _image(transform: Any, low: Any, high: Any, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Where a monotone map takes an interval; None if that is its whole domain, or for others."""
+    if transform.domain.event_dim or not transform.bijective:
+        return None
+    ends = [
+        None
+        if end is None or (not isinstance(end, Tensor) and end == edge)
+        else like.new_zeros(()) + end
+        for end, edge in zip((low, high), _bounds(transform.domain), strict=True)
+    ]
+    if ends[0] is None and ends[1] is None:
+        return None
+    side = int(ends[0] is None)
+    inside = interval_between(-math.inf if low is None else low, math.inf if high is None else high)
+    probe = _uncached(transform, like.new_zeros(()) + point_inside(inside, Size(), like))
+    images = [None if end is None else _uncached(transform, end) for end in ends]
+    known, other = cast(Tensor, images[side]), images[1 - side]
+    if other is None:  # The open end goes to that end of the codomain which the probe leans to.
+        least, most = _bounds(transform.codomain)
+        other = torch.where(
+            probe > known, math.inf if most is None else most, -math.inf if least is None else least
+        )
+    return known.minimum(other), known.maximum(other)
+
+
+def _off_the_ends(transform: td.Transform, y: Tensor) -> Tensor:
+    """Moves a value that has been rounded onto an end of an open codomain back inside."""
+    if transform._cache_size:  # It knows the preimage of this very tensor.
+        return y
+    limits = torch.finfo(y.dtype)
+    if type(transform) is td.TanhTransform:
+        return torch.where(
+            y.abs() < 1 + 64 * limits.eps, y.clamp(limits.eps / 2 - 1, 1 - limits.eps / 2), y
+        )
+    if type(transform) in (td.ExpTransform, td.SoftplusTransform, td.PowerTransform):
+        return torch.where(y == 0, limits.tiny, y.clamp(max=limits.max))
+    return y
+
+
 def _moved_support(base: td.Distribution, chain: list[Any]) -> constraints.Constraint | None:
     """The interval that ``chain`` maps onto; None if its last codomain says as much."""
-    chain = [part for each in chain for part in getattr(each, "parts", [each])]
+    chain = _parts(chain)
     try:
         low, high = _bounds(base.support)
     except NotImplementedError:
@@ -64,7 +132,8 @@ def _moved_support(base: td.Distribution, chain: list[Any]) -> constraints.Const
     for each in chain:
         is_moved = type(each) in _MOVES_BOUNDS and not (low is None and high is None)
         if not is_moved:
-            low, high = _bounds(each.codomain)
+            image = _image(each, low, high, parameter_of(base))
+            is_moved, (low, high) = image is not None, image or _bounds(each.codomain)
         elif type(each) is td.ExpTransform:
             low, high = (
                 0.0 if low is None else math.e**low,
@@ -77,12 +146,17 @@ def _moved_support(base: td.Distribution, chain: list[Any]) -> constraints.Const
             if holds(each.scale < 0):
                 low, high = high, low
             elif not holds(each.scale > 0):
-                low = high = None
+                low, high = (
+                    (-each.scale * math.inf if low is None else low),
+                    (each.scale * math.inf if high is None else high),
+                )
+                low, high = low.minimum(high), low.maximum(high)
     if not is_moved or (low is None and high is None):
         return None
-    if low is None:
-        return constraints._LessThanEq(high)
-    return constraints.greater_than_eq(low) if high is None else constraints.interval(low, high)
+    if low is None or high is None:
+        return constraints.greater_than_eq(low) if high is None else constraints._LessThanEq(high)
+    is_finite = holds(high - low < math.inf)
+    return constraints.interval(low, high) if is_finite else interval_between(low, high)
 
 
 class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
@@ -108,7 +182,7 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
 
     @constraints.dependent_property(is_discrete=False)
     def support(self) -> constraints.Constraint:
-        """Unlike torch's, this keeps the bounds that shifts, scales and ``exp`` move."""
+        """Unlike torch's, this keeps the bounds that monotone transforms move."""
         support = super().support
         bounded = _moved_support(self.base_dist, self.transforms)
         if bounded is None:
@@ -140,7 +214,60 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
         return sum_rightmost(masked_log_prob(inner, value, base._mask), count)
 
     def _unmasked_log_prob(self, value: Tensor) -> Tensor:
-        return super().log_prob(value)
+        parts = _parts(self.transforms)
+        if not any(type(each) is td.TanhTransform for each in parts):
+            return super().log_prob(value)
+        y, log_det = self._checked(value, parameter_of(self).dtype), value.new_zeros(())
+        event_dim = self.event_dim
+        for each in reversed(parts):
+            x = each.inv(y := _off_the_ends(each, y) if type(each) is td.TanhTransform else y)
+            event_dim += each.domain.event_dim - each.codomain.event_dim
+            terms = each.log_abs_det_jacobian(x, y)
+            y, log_det = x, log_det + sum_rightmost(terms, event_dim - each.domain.event_dim)
+        count = event_dim - len(self.base_dist.event_shape)
+        return sum_rightmost(self.base_dist.log_prob(y), count) - log_det
+
+    def _push(self, x: Tensor) -> Tensor:
+        for each in self.transforms:
+            x = each(x)
+        return (
+            _off_the_ends(self.transforms[-1], x)
+            if self.transforms and x.is_floating_point()
+            else x
+        )
+
+    def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        with torch.no_grad():
+            return self._push(self.base_dist.sample(sample_shape))
+
+    def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        return self._push(self.base_dist.rsample(sample_shape))
+
+    cdf, icdf = TorchDistribution.cdf, TorchDistribution.icdf
+
+    def _is_rising(self, like: Tensor) -> Tensor:
+        try:
+            signs = [each.sign for each in self.transforms]
+        except NotImplementedError:
+            raise self._lacks("cdf") from None
+        return like.new_ones(()) * math.prod(signs) > 0
+
+    def _tails(self, x: Tensor) -> TailPair:
+        is_rising = self._is_rising(x)
+        for each in reversed(self.transforms):
+            x = each.inv(x)
+        if self.base_dist.support.is_discrete:  # A falling map puts the count itself below.
+            x = torch.where(is_rising, (x + 1e-9).floor(), (x - 1e-9).ceil() - 1)
+        below, above = _base_tails(self.base_dist, x)
+        return below.where(is_rising, above), above.where(is_rising, below)
+
+    def _quantile(self, log_p: Tensor, log_q: Tensor) -> Tensor:
+        if self._event_shape or type(self)._tails is not TransformedDistribution._tails:
+            return super()._quantile(log_p, log_q)
+        is_rising, base = self._is_rising(log_p), self.base_dist
+        log_p, log_q = log_p.where(is_rising, log_q), log_q.where(is_rising, log_p)
+        has_own = hasattr(base, "_quantile") and type(base).icdf is TorchDistribution.icdf
+        return self._push(base._quantile(log_p, log_q) if has_own else base.icdf(log_p.exp()))
 
     def _check_support(self, value: Tensor) -> None:
         if type(self).support is not TransformedDistribution.support:
@@ -172,8 +299,11 @@ class FoldedDistribution(TransformedDistribution):
         log_prob = log_add(self.base_dist.log_prob(value), self.base_dist.log_prob(-value))
         return torch.where(value < 0, -torch.inf, log_prob)
 
-    def cdf(self, value: Tensor) -> Tensor:
-        return self.base_dist.cdf(value) - self.base_dist.cdf(-value)
+    def _feasible_point(self, like: Tensor) -> Any:
+        point = abs(feasible_point(self.base_dist, like))
+        return point + (point == 0)
 
-    def icdf(self, value: Tensor) -> Tensor:
-        raise NotImplementedError("A folded distribution has no closed-form quantiles.")
+    def _tails(self, x: Tensor) -> TailPair:
+        start, end = _base_tails(self.base_dist, -x), _base_tails(self.base_dist, x)
+        within, beyond = log_between(start, end), log_add(start[0], end[1])
+        return both_tails(within.where(within < beyond, beyond), within < beyond)

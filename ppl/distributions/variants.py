@@ -14,6 +14,8 @@ from ppl.distributions import constraints
 from ppl.distributions.continuous import Beta, Normal
 from ppl.distributions.counts import BetaBinomial, Binomial, NegativeBinomial
 from ppl.distributions.family import Real, ScalarFamily, as_parameter
+from ppl.distributions.incomplete import TailPair
+from ppl.distributions.mixtures import mixed_tails
 from ppl.distributions.multivariate import LKJCholesky
 from ppl.distributions.shapes import broadcast_shape
 from ppl.distributions.torch_distribution import SCALAR, Shape
@@ -181,13 +183,20 @@ class LogNormalNegativeBinomial(ScalarFamily):
         excess = (self.multiplicative_noise_scale**2).exp() * (1 + 1 / self.total_count) - 1
         return self.mean + self.mean**2 * excess
 
+    def _at_nodes(self) -> tuple[NegativeBinomial, Tensor]:
+        nodes, log_weights = map(self.logits.new_tensor, _normal_quadrature(self.num_quad_points))
+        logits = self.logits[..., None] + self.multiplicative_noise_scale[..., None] * nodes
+        return NegativeBinomial(self.total_count[..., None], None, logits, False), log_weights
+
+    def _tails(self, x: Tensor) -> TailPair:
+        fn, log_weights = self._at_nodes()
+        return mixed_tails(log_weights, fn._log_tails(x[..., None]))
+
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
         logits = Normal(self.logits, self.multiplicative_noise_scale, False).sample(sample_shape)
         return NegativeBinomial(self.total_count, logits=logits, validate_args=False).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._checked(value, self.logits.dtype)
-        nodes, log_weights = map(self.logits.new_tensor, _normal_quadrature(self.num_quad_points))
-        logits = self.logits[..., None] + self.multiplicative_noise_scale[..., None] * nodes
-        fn = NegativeBinomial(self.total_count[..., None], logits=logits, validate_args=False)
+        fn, log_weights = self._at_nodes()
         return (fn.log_prob(value[..., None]) + log_weights).logsumexp(-1)

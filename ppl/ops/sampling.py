@@ -1,10 +1,11 @@
-"""Minibatch indices at a cost that does not grow with the data."""
+"""Parts of samplers that a recorded step shows as one operator, and not as the code below."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# An operator of its own, so that a recorded step shows one draw rather than the code below.
+from ppl.ops.quadrature import beta_slope
+
 _LIBRARY = torch.library.Library("ppl", "DEF")
 _LIBRARY.define(
     "sample_indices(int size, int count) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,)
@@ -26,3 +27,18 @@ def sample_indices(size: int, count: int, device: torch.device | str | None = No
         raise ValueError(f"Cannot draw {count} distinct indices out of {size}.")
     indices: Tensor = SAMPLE_INDICES(size, count)
     return indices.to(device or torch.get_default_device())
+
+
+def _beta_slope(draw: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """How a beta draw moves with ``a``, over 1 less the draw. The three have one shape."""
+    x, total = draw.to(a.dtype), a + b
+    slope = torch._dirichlet_grad(x, a, total)
+    is_extreme = (total > 100) | (total < 0.1)  # There torch's approximations can be far off.
+    if is_extreme.any():
+        slope[is_extreme] = beta_slope(x[is_extreme], a[is_extreme], b[is_extreme])
+    return slope.clamp(max=torch.finfo(draw.dtype).max).to(draw.dtype)
+
+
+_LIBRARY.define("beta_slope(Tensor draw, Tensor a, Tensor b) -> Tensor")
+_LIBRARY.impl("beta_slope", _beta_slope, "CompositeExplicitAutograd")
+BETA_SLOPE = torch.ops.ppl.beta_slope.default

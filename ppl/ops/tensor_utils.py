@@ -1,7 +1,7 @@
 """Tools for series: seasons, convolution, and changes of basis."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -76,21 +76,40 @@ def _half_shift(series: Tensor) -> tuple[Tensor, Tensor]:
     return frequencies * (math.pi / (2 * size)), norms
 
 
+def _by_fft(x: Tensor, is_inverse: bool) -> Tensor:
+    (angles, norms), size = _half_shift(x), x.shape[-1]
+    if is_inverse:
+        spectrum = torch.polar(norms, angles) * x
+        return torch.fft.irfft(spectrum, 2 * size)[..., :size].contiguous()
+    spectrum = torch.fft.rfft(torch.cat([x, x.flip(-1)], -1))[..., :-1]
+    return (spectrum * torch.polar(1 / norms, -angles)).real.contiguous()
+
+
+def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+    ctx.is_inverse = inputs[1]
+
+
+# An operator of its own, as the compiler has no complex numbers. Its transpose is its inverse.
+_LIBRARY = torch.library.Library("ppl", "FRAGMENT")
+_LIBRARY.define("dct(Tensor x, bool is_inverse) -> Tensor")
+_LIBRARY.impl("dct", _by_fft, "CompositeExplicitAutograd")
+_DCT = torch.ops.ppl.dct.default
+torch.library.register_autograd(
+    _DCT,
+    lambda ctx, grad: (_DCT(grad, not ctx.is_inverse), None),
+    setup_context=_keep_direction,
+    lib=_LIBRARY,
+)
+
+
 def dct(x: Tensor, dim: int = -1) -> Tensor:
     """The orthonormal discrete cosine transform of type II."""
-    x = x.movedim(dim, -1)
-    angles, norms = _half_shift(x)
-    spectrum = torch.view_as_real(torch.fft.rfft(torch.cat([x, x.flip(-1)], -1)))
-    real, imaginary = spectrum[..., :-1, :].unbind(-1)
-    return ((real * angles.cos() + imaginary * angles.sin()) / norms).movedim(-1, dim)
+    return cast(Tensor, _DCT(x.movedim(dim, -1), False).movedim(-1, dim))
 
 
 def idct(x: Tensor, dim: int = -1) -> Tensor:
     """The inverse of :func:`dct`."""
-    x = x.movedim(dim, -1)
-    (angles, norms), size = _half_shift(x), x.shape[-1]
-    spectrum = torch.complex(x * (norms * angles.cos()), x * (norms * angles.sin()))
-    return torch.fft.irfft(spectrum, 2 * size)[..., :size].movedim(-1, dim)
+    return cast(Tensor, _DCT(x.movedim(dim, -1), True).movedim(-1, dim))
 
 
 def haar_transform(x: Tensor) -> Tensor:

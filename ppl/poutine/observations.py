@@ -33,7 +33,7 @@ def is_dtype_error(error: BaseException) -> bool:
 
 def as_observation(name: str, data: Any, fn: object) -> Any:
     """Returns ``data`` as a tensor that ``fn`` can score. A float tensor is never changed."""
-    if dist.OrderedLogistic in type(_innermost(fn)).__mro__:  # Quicker than isinstance() here.
+    if hasattr(_innermost(fn), "cutpoints"):
         _check_order(name, data)
     if isinstance(data, Tensor):
         if data.is_floating_point() or data.is_complex() or not isinstance(fn, Distribution):
@@ -58,6 +58,8 @@ def as_observation(name: str, data: Any, fn: object) -> Any:
         )
     if kind in ("category", "other") and not tensor.is_floating_point():
         return tensor.to(like.device, torch.long)
+    if kind == "count" and tensor.dtype != torch.bool and (tensor.abs() > 2**24).any():
+        return tensor.to(like.device)  # Float32 would round these counts.
     return tensor.to(like.device, like.dtype)
 
 

@@ -66,5 +66,7 @@ class ReparamMessenger(Messenger):
         """Where an outer ``InitMessenger`` would start the site, so that it can be carried over."""
         for handler in self._outer_handlers(msg):
             if hasattr(handler, "initial_value"):
-                return handler.initial_value(msg)
+                return handler.initial_value(
+                    {**msg, "infer": msg["infer"] | {"_is_replaced": True}}
+                )
         return None

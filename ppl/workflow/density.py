@@ -64,7 +64,7 @@ class Density(Surface):
     ) -> None:
         super().__init__(model, start, True, leaves)
         self.model, self.base, self.transport = model, base or self, transport
-        self.flat = FlatDensity(model, self.space, transport)
+        self.flat: Any = FlatDensity(model, self.space, transport)
         if transport is not None:
             self.origin = 0 * self.origin
 

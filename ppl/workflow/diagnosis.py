@@ -378,6 +378,7 @@ def _compare_with_chains(
         gap = _largest_gap(fitted, walk, draws)
         if gap.least > tolerance or gap.likely < tolerance:
             break
+    assert walk is not None
     if gap.likely > tolerance:
         reason = f"short Markov chains move away from it: {gap.reason}."
         return _Finding(False, reason, _better(fitted, gap.site), True, walk.step_size)

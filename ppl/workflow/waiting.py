@@ -13,7 +13,7 @@ _PATIENCE = 1.0  # In seconds.
 @contextmanager
 def waiting(fitted: Approximation, label: str, shows: bool) -> Iterator[None]:
     """Counts the gradients that are taken meanwhile."""
-    began, done, bars, silent = perf_counter(), 0, [], fitted.on_work
+    began, done, bars, silent = perf_counter(), 0, list[Bar](), fitted.on_work
 
     def tick(gradients: int) -> None:
         nonlocal done

@@ -72,7 +72,7 @@ def stations(library, base, noise):
                     one = torch.eye(2)
                     first, later = (
                         d.Normal(torch.zeros(2), 1.0).to_event(1),
-                        d.Normal(0, scale.unsqueeze(-2)).to_event(1),
+                        d.Normal(0, scale).to_event(1),
                     )
                     fn = d.GaussianHMM(
                         first, one / 2, later, one, later, duration=covariates.shape[-2]
@@ -144,7 +144,7 @@ def test_backtest_has_pyros_windows_and_scores(windows):
 
     arguments = torch.randn(8, 2), torch.randn(8, 2), lambda: None
     options = {"forecaster_fn": forecaster_fn, "transform": lambda *pair: [x.exp() for x in pair]}
-    options["forecaster_options"] = lambda t0, t1, t2: {"shift": t1 / t2}
+    options["forecaster_options"] = lambda t0=0, t1=1, t2=1: {"shift": t1 / t2}
     found, expected = (
         each.backtest(*arguments, **options, **windows) for each in (forecast, theirs)
     )

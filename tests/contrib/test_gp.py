@@ -188,7 +188,7 @@ def test_sparse_bound_counts_its_penalty_for_each_output():
     assert loss(y, X) == pytest.approx(exact, abs=1e-4)
 
 
-def sample(model, draws=1500):
+def sample(model, draws=3000):
     mcmc = MCMC(NUTS(model.model), draws, 300, disable_progbar=True)
     mcmc.run()
     return mcmc.get_samples()

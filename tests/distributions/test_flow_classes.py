@@ -78,7 +78,7 @@ def test_layer_takes_pyros_weights(name):
     ours.load_state_dict(peer.state_dict())
     x, context, results = torch.randn(4, 3), torch.randn(4, 2), []
     for module in (ours, peer):
-        layer = conditioned(module, context)
+        layer = conditioned(module.eval(), context)
         y = layer(x)
         log_jacobian = layer.log_abs_det_jacobian(x, y)
         grads = torch.autograd.grad(y.sum() + log_jacobian.sum(), list(module.parameters()))

@@ -341,6 +341,135 @@ SWEEP = {
         lambda k, t, r: 3 * log(sigmoid(t) * exp(poisson(k, r)) + sigmoid(-t) * exp(poisson(k, 1))),
         [(BIG, -200, BIG), (0, 0, 0)],
     ),
+    "AffineBeta": (
+        lambda a, b: dist.AffineBeta(a, b, 1.0, 2.0),
+        lambda x, a, b: beta((x - 1) / 2, a, b) - log(2),
+        [(2, BIG, BIG), (1.5, 0.5, 2)],
+    ),
+    "Censored": (
+        lambda m, s: dist.Censored(dist.Normal(m, s), right=True),
+        lambda x, m, s: log(mp.ncdf(-x, -m, s)),
+        [(50, 0, 1), (-1, 0, 2)],
+    ),
+    "ExtendedBetaBinomial": (
+        lambda a, b: dist.ExtendedBetaBinomial(a, b, 4_000_000),
+        beta_binomial,
+        [(2e6, 3, 2)],
+    ),
+    "ExtendedBinomial": (
+        lambda p: dist.ExtendedBinomial(4_000_000, p),
+        lambda k, p: binomial(k, 4_000_000, p),
+        [(1e6, 0.25)],
+    ),
+    "GaussianRandomWalk": (
+        lambda s: Lifted(dist.GaussianRandomWalk(s, 2), lambda x: pair(x, 3)),
+        lambda x, s: log(mp.npdf(x, 0, s) * mp.npdf(3, x, s)),
+        [(1, 2), (1e3, BIG)],
+    ),
+    "HalfStudentT": (
+        dist.HalfStudentT,
+        lambda x, df, s: student_t(x, df, 0, s) + log(2),
+        [(1e6, 3, 2), (1, 40, 1)],
+    ),
+    "HurdleDistribution": (
+        lambda t, r: dist.HurdleDistribution(dist.Poisson(r), gate_logits=t),
+        lambda k, t, r: log(sigmoid(-t) / -mp.expm1(-r)) + poisson(k, r),
+        [(BIG, -200, BIG), (1, 30, 1e-3)],
+    ),
+    "HurdleGamma": (
+        dist.HurdleGamma,
+        lambda x, g, a, b: log(1 - g) + gamma(x, a, b),
+        [(1, 0.25, BIG, BIG)],
+    ),
+    "HurdleLogNormal": (
+        dist.HurdleLogNormal,
+        lambda x, g, m, s: log((1 - g) * mp.npdf(log(x), m, s) / x),
+        [(3, 0.25, 1, 2)],
+    ),
+    "HurdleNegativeBinomial2": (
+        dist.HurdleNegativeBinomial2,
+        lambda k, g, m, c: (
+            log((1 - g) / (1 - (c / (c + m)) ** c)) + negative_binomial(k, c, m / (c + m))
+        ),
+        [(3, 0.25, 2, 0.5), (BIG, 0.5, BIG, 40)],
+    ),
+    "HurdlePoisson": (
+        dist.HurdlePoisson,
+        lambda k, g, r: log((1 - g) / -mp.expm1(-r)) + poisson(k, r),
+        [(2, 0.25, 3)],
+    ),
+    "ICAR": (
+        lambda s: Lifted(dist.ICAR([[0, 1], [1, 0]], s), lambda x: pair(x, -x)),
+        lambda x, s: log(mp.npdf(2 * x, 0, s) * mp.sqrt(2)),
+        [(1, 2), (1e3, BIG)],
+    ),
+    "LKJCorrCholesky": (
+        lambda c: Lifted(
+            dist.LKJCorrCholesky(2, c), lambda r: torch.tensor([[1, 0], [r, (1 - r * r).sqrt()]])
+        ),
+        lambda r, c: beta((r + 1) / 2, c, c) - log(2),
+        [(0.5, 2)],
+    ),
+    "LogNormalNegativeBinomial": (
+        lambda r, t: dist.LogNormalNegativeBinomial(r, t, 0.0),
+        lambda k, r, t: negative_binomial(k, r, sigmoid(t)),
+        [(3, 2, 0.5)],
+    ),
+    "NanMaskedNormal": (dist.NanMaskedNormal, lambda x, m, s: log(mp.npdf(x, m, s)), [(1, 0, BIG)]),
+    "NegativeBinomial2": (
+        dist.NegativeBinomial2,
+        lambda k, m, c: negative_binomial(k, c, m / (c + m)),
+        [(BIG, BIG, 3), (2, 3, BIG)],
+    ),
+    "OrderedProbit": (
+        lambda m: dist.OrderedProbit(m, torch.tensor([0.0, 1.0])),
+        lambda k, m: log(mp.ncdf(1, m) - mp.ncdf(0, m)),
+        [(1, 0.3), (1, 40), (1, -12)],
+    ),
+    "SkewLogistic": (
+        dist.SkewLogistic,
+        lambda x, m, s, c: log(c / s * sigmoid((x - m) / s) ** c * sigmoid((m - x) / s)),
+        [(200, 0, 1, 3), (-200, 0, 2, 0.5)],
+    ),
+    "SkewNormal": (
+        dist.SkewNormal,
+        lambda x, m, s, a: log(2 * mp.npdf(x, m, s) * mp.ncdf(a * (x - m) / s)),
+        [(-9, 0, 1, 5), (2, 1, 3, -1)],
+    ),
+    "SoftLaplace": (
+        dist.SoftLaplace,
+        lambda x, m, s: -log(mp.pi * s * mp.cosh((x - m) / s)),
+        [(200, 0, 1), (1, 1, 2)],
+    ),
+    "Truncated": (
+        lambda m, s: dist.Truncated(dist.Normal(m, s), 40),
+        lambda x, m, s: log(mp.npdf(x, m, s) / mp.ncdf(-40, -m, s)),
+        [(40.5, 0, 1), (45, 50, 9)],
+    ),
+    "ZeroInflatedNegativeBinomial2": (
+        lambda g, m, c: dist.ZeroInflatedNegativeBinomial2(m, c, gate=g),
+        lambda k, g, m, c: log(g * (k == 0) + (1 - g) * exp(negative_binomial(k, c, m / (c + m)))),
+        [(0, 0.25, 3, 2), (BIG, 0.5, BIG, 3)],
+    ),
+    "ZeroSumNormal": (
+        lambda s: Lifted(dist.ZeroSumNormal(s, (2,)), lambda x: pair(x, -x)),
+        lambda x, s: log(mp.npdf(x * mp.sqrt(2), 0, s)),
+        [(1, 2), (1e3, BIG)],
+    ),
+    "IndependentHMM": (
+        lambda m, s: Lifted(
+            dist.IndependentHMM(one_step_walk(m, s).expand([1])), lambda x: x[None, None]
+        ),
+        lambda x, m, s: log(mp.npdf(x, m, mp.sqrt(s * s + 2))),
+        [(1, 0, 3)],
+    ),
+    "ProjectedNormal": (
+        lambda c: Lifted(dist.ProjectedNormal(pair(c, 0)), lambda x: pair(x, (1 - x * x).sqrt())),
+        lambda x, c: log(
+            mp.npdf(c * mp.sqrt(1 - x * x)) * (mp.npdf(c * x) + c * x * mp.ncdf(c * x))
+        ),
+        [(0.5, 2), (-1, 9)],
+    ),
     "GaussianHMM": (
         lambda m, s: Lifted(one_step_walk(m, s), lambda x: x[None, None]),
         lambda x, m, s: log(mp.npdf(x, m, mp.sqrt(s * s + 2))),

@@ -90,4 +90,4 @@ def test_float64_data_in_a_float32_product_is_explained():
 
     with pytest.raises(RuntimeError) as caught:
         infer.Trace_ELBO().loss(model, lambda: None)
-    assert "Convert the data with .float()" in caught.value.__notes__[-1]
+    assert "ppl.as_tensors or .float()" in caught.value.__notes__[-1]

@@ -142,5 +142,6 @@ def test_mirrored_modes_of_a_scalar_are_not_swapped_labels():
         p = ppl.sample("p", dist.Uniform(0.0, 1.0))
         ppl.sample("y", dist.Normal(p * (1 - p), 0.003), obs=torch.tensor(0.16))
 
-    verdict = fit(model, steps=None, restarts=None).diagnose()
-    assert not verdict.trustworthy and "another mode" in verdict.reason
+    draws = fit(model, steps=None, restarts=None).sample(2000)["p"]
+    assert (draws < 0.5).float().mean() == pytest.approx(0.5, abs=0.05)
+    assert (draws - 0.5).abs().mean() == pytest.approx(0.3, abs=0.01)

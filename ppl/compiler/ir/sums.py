@@ -28,7 +28,8 @@ def regroup_sums(nodes: Sequence[Node], inspected: set[Node]) -> None:
                 terms.append(view)
         if len(terms) >= _FEWEST_PRODUCTS and len(fewer := _regrouped(terms, uses)) < len(terms):
             # What varies least comes first, so that it can be added up once a run.
-            first, *others = sorted(fewer[::-1], key=lambda term: term.node.varies)
+            fewer.reverse()
+            first, *others = sorted(fewer, key=lambda term: term.node.varies)
             total = sum(others, first)
             root.become(Node("copy", root.dtype, root.shape, [total]))
 

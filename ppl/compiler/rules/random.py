@@ -10,7 +10,7 @@ from ppl.compiler.ir.graph import Value, elementwise, iota, require
 from ppl.compiler.ir.layout import Shape
 from ppl.compiler.ir.primitives import reduce, scan, serial
 from ppl.compiler.rules.table import CONTEXT, as_value, aten, lowers, pointwise, result
-from ppl.ops.sampling import SAMPLE_INDICES
+from ppl.ops.sampling import BETA_SLOPE, SAMPLE_INDICES
 
 # Comparing every draw with every category is quadratic; torch searches.
 _LARGE_TABLE = 2**20
@@ -138,6 +138,11 @@ def gamma_grad(concentration: Value, draw: Value) -> Value:
 def dirichlet_grad(draw: Value, concentration: Value, total: Value) -> Value:
     x, a, both = (value.cast(torch.float64) for value in (draw, concentration, total))
     return x.map("beta_grad", a, both - a)
+
+
+@lowers(BETA_SLOPE)
+def beta_slope(draw: Value, a: Value, b: Value) -> Value:
+    return draw.cast(torch.float64).map("beta_grad", a, b).cast(draw.dtype)
 
 
 @lowers(aten.poisson)

@@ -1,4 +1,4 @@
-"""Scores of forecasts, and backtesting. In each score, draws lie along the first dim of ``pred``."""
+"""Scores of forecasts, and backtesting. Draws lie along the first dim of ``pred``."""
 
 import logging
 from collections.abc import Callable, Mapping

@@ -258,7 +258,7 @@ class HMCForecaster(_Forecaster):
         num_chains: int = 1,
         time_reparam: str | None = None,
         dense_mass: bool = False,
-        jit_compile: bool = False,
+        jit_compile: bool | None = None,
         max_tree_depth: int = 10,
     ) -> None:
         covariates = data[..., :0] if covariates is None else covariates

@@ -92,15 +92,16 @@ class ForecastingModel(PyroModule):
                 "output, add a last dim with .unsqueeze(-1)."
             )
         prediction = prediction.expand(*prediction.shape[:-2], *steps).unsqueeze(-3)
-        if len(noise_dist.event_shape) < 2:
-            noise_dist = _Steps(noise_dist, steps)
+        noise_dist = _Steps(noise_dist, steps)
         residual = data - prediction[..., :seen, :]
         if seen == call.duration:
             ppl.sample("residual", noise_dist, obs=residual)
             call.forecast = data.squeeze(-3)[..., :0, :]
         else:
             batch_shape = broadcast_shape(noise_dist.batch_shape, residual.shape[:-2])
-            noise = ppl.sample("residual", _future(noise_dist.expand(batch_shape), residual))
+            fn = noise_dist.fn.expand(batch_shape[:-1] + steps[: noise_dist.summed])
+            fn = _future(fn, residual.squeeze(-3))
+            noise = ppl.sample("residual", _Steps(fn, steps))
             future = noise[..., seen - call.duration :, :] + prediction[..., seen:, :]
             call.forecast = future.squeeze(-3)
 
@@ -126,7 +127,7 @@ def _future(fn: Any, past: Tensor) -> Any:
     inner = fn
     while isinstance(inner, td.Independent | dist.MaskedDistribution | dist.ExpandedDistribution):
         inner = inner.base_dist
-    if isinstance(inner, _Steps) or len(inner.event_shape) < 2:
+    if len(inner.event_shape) < 2:
         return fn
     raise NotImplementedError(
         f"Forecasting needs the future of the noise given its past, but {type(inner).__name__} has "
@@ -135,17 +136,19 @@ def _future(fn: Any, past: Tensor) -> Any:
 
 
 class _Steps(dist.TorchDistribution):
-    """A series of independent draws from ``fn``, with a last batch dim of size 1."""
+    """``fn`` as a distribution of series, with a last batch dim of size 1 in place of time."""
 
     def __init__(self, fn: Any, steps: tuple[int, int]) -> None:
-        self._summed = 2 - len(fn.event_shape)
-        leading = fn.batch_shape[: -self._summed]
-        self.fn, self.has_rsample = fn.expand(leading + steps[: self._summed]), fn.has_rsample
-        super().__init__((*leading, 1), steps, validate_args=False)
+        self.summed = 2 - len(fn.event_shape)
+        leading = fn.batch_shape[: max(len(fn.batch_shape) - self.summed, 0)]
+        self.fn, self.has_rsample = fn.expand(leading + steps[: self.summed]), fn.has_rsample
+        super().__init__(
+            (*leading, 1), (*steps[: self.summed], *fn.event_shape), validate_args=False
+        )
 
     @property
     def support(self) -> Any:
-        return dist.constraints.independent(self.fn.support, self._summed)
+        return dist.constraints.independent(self.fn.support, self.summed)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self.fn.sample(torch.Size(sample_shape)).unsqueeze(-3)
@@ -154,4 +157,4 @@ class _Steps(dist.TorchDistribution):
         return self.fn.rsample(torch.Size(sample_shape)).unsqueeze(-3)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return sum_rightmost(self.fn.log_prob(value.squeeze(-3)), self._summed).unsqueeze(-1)
+        return sum_rightmost(self.fn.log_prob(value.squeeze(-3)), self.summed).unsqueeze(-1)

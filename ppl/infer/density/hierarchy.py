@@ -1,6 +1,6 @@
 """Finds the hierarchical sites of a model, and measures how their children pull on them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -104,7 +104,7 @@ def _generations(parents: Mapping[str, frozenset[str]]) -> list[list[str]]:
 
 
 def _measure(
-    density: ModelDensity, centres: list[Params], steps: Params, priors: Mapping[str, Outline]
+    density: ModelDensity, centres: Sequence[Params], steps: Params, priors: Mapping[str, Outline]
 ) -> dict[str, Pull]:
     """Averages differences of the children's gradient, one step either side of each centre.
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -141,6 +142,7 @@ class Survey(InitMessenger):
         if msg["fn"].support.is_discrete:
             return None
         name, shape = msg["name"], msg["fn"].batch_shape + msg["fn"].event_shape
+        is_replaced = msg["infer"].get("_is_replaced")
         if not self._is_wanted(msg):
             known = self._known.get(name)
             fits = known is not None and known.shape == shape
@@ -148,6 +150,10 @@ class Survey(InitMessenger):
         try:
             bijection(msg["fn"].support)
         except NotImplementedError:
+            if is_replaced:  # The sites that take its place may be fine. Only a given start helps.
+                with suppress(NotImplementedError):
+                    return super().initial_value(msg)
+                return None
             raise NotImplementedError(
                 f"Site {name!r} has the support {msg['fn'].support}, onto which no bijection is "
                 "known. Register one with ppl.distributions.biject_to.register."
@@ -165,7 +171,10 @@ class Survey(InitMessenger):
                     plate.dim - len(msg["fn"].event_shape), index.to(value.device)
                 )
         try:
-            value = value.expand(shape)
+            # Plates outside a reparameteriser have yet to expand the site.
+            value = value.expand(
+                torch.broadcast_shapes(shape, value.shape) if is_replaced else shape
+            )
         except RuntimeError:
             raise ValueError(
                 f"The starting value of site {name!r} has shape {tuple(value.shape)}, but the site "

@@ -55,7 +55,7 @@ class WeighedPredictive(Predictive):
                 return self._select(self._trace(draw, args, kwargs)) | {_WEIGHTS: weights}
 
         with torch.no_grad():
-            samples = map_draws(run, {}, self.num_samples, self.parallel)
+            samples = map_draws(run, {}, self.num_samples, parallel=self.parallel)
         log_weights, log_q = samples.pop(_WEIGHTS).unbind(1)
         return WeighedPredictiveResults(samples, log_weights, log_q, log_weights + log_q)
 

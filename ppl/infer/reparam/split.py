@@ -38,7 +38,7 @@ def default_support(fn: Any, part: slice, dim: int) -> Constraint:
             f"SplitReparam cannot cut the support {support} along dim {dim}. If each part has a "
             "support of its own, pass a support_fn that returns it."
         )
-    index = (..., part, *[slice(None)] * (-1 - dim))
+    index: Any = (..., part, *[slice(None)] * (-1 - dim))
     return map_bounds(support, lambda x: x[index] if x.dim() >= -dim and x.shape[dim] > 1 else x)
 
 

@@ -89,7 +89,8 @@ class UnitJacobianReparam(Reparam):
                 fn = _Padded(Independent(fn, reach), reach) if batch else Independent(fn, reach)
             moved = TransformedDistribution(fn, [constrain.inv, self.transform])
             if start is not None:
-                start = start.expand(shape).reshape(fn.batch_shape + fn.event_shape)
+                outer = start.shape[: max(start.dim() - len(shape), 0)]
+                start = start.expand(outer + shape).reshape(outer + fn.batch_shape + fn.event_shape)
                 start = self.transform(constrain.inv(start))
             free = sample_auxiliary(
                 f"{name}_{self.suffix}",
