@@ -48,6 +48,9 @@ nav:
       - lessons/06_networks.md
       - lessons/07_flows.md
       - lessons/08_handlers.md
+      - lessons/09_survival.md
+      - lessons/10_series.md
+      - lessons/11_gaussian_processes.md
   - Manual:
       - fit.md
       - results.md

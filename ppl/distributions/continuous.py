@@ -24,7 +24,6 @@ from ppl.distributions.family import (
     at_bound,
     exact_bounds,
 )
-from ppl.distributions.masking import point_inside
 from ppl.distributions.numerics import log1mexp, safe_log, widen
 from ppl.distributions.torch_distribution import SCALAR, Shape
 from ppl.distributions.transformed import TransformedDistribution
@@ -267,7 +266,7 @@ class VonMises(td.VonMises, ScalarFamily):
         return self._score_wide(densities.von_mises, value, self.loc, self.concentration)
 
     @property
-    def variance(self) -> Tensor:  # type: ignore[override]
+    def variance(self) -> Tensor:
         """The circular variance: 1 less the mean cosine of the distance from ``loc``."""
         kappa = widen(self.concentration)
         return self._narrowed(1 - torch.special.i1e(kappa) / torch.special.i0e(kappa))
@@ -350,9 +349,6 @@ class _TransformedFamily(TransformedDistribution, ScalarFamily):
 
     def _build(self, base_dist: td.Distribution, *transforms: td.Transform) -> None:
         self.base_dist, self.transforms = base_dist, list(transforms)
-
-    def _feasible_point(self, like: Tensor) -> Tensor | float:
-        return point_inside(self.support, SCALAR, like)
 
     def _push(self, x: Tensor) -> Tensor:
         for each in self.transforms:

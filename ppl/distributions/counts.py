@@ -61,7 +61,7 @@ class Bernoulli(WideMoments, BinaryFamily, td.Bernoulli, ScalarFamily):
         return self._narrowed(torch.add(*self._wide_log_chances()).exp())
 
     def entropy(self) -> Tensor:
-        return self._narrowed(-sum(weigh(x.exp(), x) for x in self._wide_log_chances()))
+        return self._narrowed(-torch.add(*(weigh(x.exp(), x) for x in self._wide_log_chances())))
 
 
 class Binomial(WideMoments, BinaryFamily, td.Binomial, ScalarFamily):

@@ -54,7 +54,9 @@ def exact_count(count: Any) -> Any:
     """``count`` as it is, or in float64 if float32 would round it."""
     if isinstance(count, Tensor) and count.is_floating_point():
         return count
-    given = count if isinstance(count, Tensor | int | float) else torch.as_tensor(np.asarray(count))
+    given: Any = (
+        count if isinstance(count, Tensor | int | float) else torch.as_tensor(np.asarray(count))
+    )
     return (
         count if holds(abs(given) <= _EXACT_COUNTS) else torch.as_tensor(given, dtype=torch.float64)
     )

@@ -226,7 +226,7 @@ class Neighbours(constraints.Constraint):
             (second, first, -1),
         ):
             matrix.index_put_((rows, columns), sign * weights, accumulate=True)
-        return torch.linalg.cholesky(matrix)  # type: ignore[no-any-return]
+        return torch.linalg.cholesky(matrix)
 
     @cached_property
     def mixing(self) -> Tensor:

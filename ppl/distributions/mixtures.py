@@ -36,7 +36,7 @@ class _AnyComponent(constraints.MixtureSameFamilyConstraint):
         while isinstance(inner, constraints.independent):
             inner = inner.base_constraint
         for name, sign in (("lower_bound", -1), ("upper_bound", 1)):
-            end = getattr(inner, name, sign * math.inf)
+            end: Any = getattr(inner, name, sign * math.inf)
             varies = isinstance(end, Tensor) and end.dim() > self.event_dim
             ends.append(sign * (sign * end).amax(-1 - self.event_dim) if varies else end)
         if inner.is_discrete:
@@ -51,7 +51,7 @@ def _onto_hull(support: _AnyComponent) -> td.Transform:
     return td.biject_to(support.hull())
 
 
-def component_log_probs(components: td.Distribution, value: Tensor) -> Tensor:
+def component_log_probs(components: Any, value: Tensor) -> Tensor:
     """Each component's log density at the padded ``value``; -inf where it cannot give that."""
     if not isinstance(components_support(components), _AnyComponent):
         return components.log_prob(value)

@@ -217,39 +217,39 @@ def student_t(fn: Any, x: Tensor) -> TailPair:
     return symmetric_tails(log_half_student_tails(fn.df, size)[1], z)
 
 
-def bernoulli(fn: Any, k: Tensor) -> TailPair:
+def bernoulli(fn: Any, x: Tensor) -> TailPair:
     log_p, log_q = fn._wide_log_chances()
-    return log_q + 0 * k, log_p + 0 * k
+    return log_q + 0 * x, log_p + 0 * x
 
 
-def geometric(fn: Any, k: Tensor) -> TailPair:
-    return _of_survival((k + 1) * fn._wide_log_chances()[1])
+def geometric(fn: Any, x: Tensor) -> TailPair:
+    return _of_survival((x + 1) * fn._wide_log_chances()[1])
 
 
-def poisson(fn: Any, k: Tensor) -> TailPair:
-    below, above = log_gamma_tails(k + 1, fn.rate.clamp(min=_TINY).log())[::-1]
+def poisson(fn: Any, x: Tensor) -> TailPair:
+    below, above = log_gamma_tails(x + 1, fn.rate.clamp(min=_TINY).log())[::-1]
     return _unless_certain(below, above, fn.rate == 0)
 
 
-def binomial(fn: Any, k: Tensor) -> TailPair:
-    return _beta_count(k, (fn.total_count - k).clamp(min=1), *fn._wide_log_chances())
+def binomial(fn: Any, x: Tensor) -> TailPair:
+    return _beta_count(x, (fn.total_count - x).clamp(min=1), *fn._wide_log_chances())
 
 
-def negative_binomial(fn: Any, k: Tensor) -> TailPair:
+def negative_binomial(fn: Any, x: Tensor) -> TailPair:
     is_empty = fn.total_count == 0
-    pair = _beta_count(k, fn.total_count.where(~is_empty, 1.0), *fn._wide_log_chances())
+    pair = _beta_count(x, fn.total_count.where(~is_empty, 1.0), *fn._wide_log_chances())
     return _unless_certain(*pair, is_empty)
 
 
-def gamma_poisson(fn: Any, k: Tensor) -> TailPair:
-    return _beta_count(k, fn.concentration, -fn.rate.log1p(), -fn.rate.reciprocal().log1p())
+def gamma_poisson(fn: Any, x: Tensor) -> TailPair:
+    return _beta_count(x, fn.concentration, -fn.rate.log1p(), -fn.rate.reciprocal().log1p())
 
 
-def _beta_count(k: Tensor, failures: Tensor, log_p: Tensor, log_q: Tensor) -> TailPair:
+def _beta_count(x: Tensor, failures: Tensor, log_p: Tensor, log_q: Tensor) -> TailPair:
     """The tails of the number of successes before so many failures."""
     is_never, is_always = log_p == -math.inf, log_q == -math.inf
     log_p, log_q = (x.where(~(is_never | is_always), -_LOG_2) for x in (log_p, log_q))
-    above, below = _unless_certain(*log_beta_tails(k + 1, failures, log_p, log_q), is_always)
+    above, below = _unless_certain(*log_beta_tails(x + 1, failures, log_p, log_q), is_always)
     return _unless_certain(below, above, is_never)
 
 
@@ -257,13 +257,13 @@ def _unless_certain(first: Tensor, second: Tensor, is_certain: Tensor) -> TailPa
     return first.where(~is_certain, 0.0), second.where(~is_certain, -math.inf)
 
 
-def by_summation(fn: Any, k: Tensor) -> TailPair:
+def by_summation(fn: Any, x: Tensor) -> TailPair:
     """For a family with few values. It takes memory for all of them in each row."""
     most = int(torch.as_tensor(fn.support.upper_bound).max())
-    dims = max(k.dim(), len(fn.batch_shape))
-    values = torch.arange(most + 1, device=k.device).reshape(-1, *[1] * dims)
-    log_probs = fn.log_prob(values).to(k.dtype)
+    dims = max(x.dim(), len(fn.batch_shape))
+    values = torch.arange(most + 1, device=x.device).reshape(-1, *[1] * dims)
+    log_probs = fn.log_prob(values).to(x.dtype)
     below, above = (
-        safe_logsumexp(log_probs.where(side, -math.inf), 0) for side in (values <= k, values > k)
+        safe_logsumexp(log_probs.where(side, -math.inf), 0) for side in (values <= x, values > x)
     )
     return both_tails(torch.where(below < above, below, above), below < above)

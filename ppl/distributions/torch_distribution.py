@@ -183,9 +183,9 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         like = widen(parameter_of(self))
         x, wide = torch.as_tensor(value, dtype=like.dtype, device=like.device), self._widened()
         low, high = ends_of(wide, x)
-        if wide.support.is_discrete:
+        if is_count := getattr(wide.support, "is_discrete", False):
             x = x.floor()
-        is_below = (x < low if wide.support.is_discrete else x <= low) | (x == -math.inf)
+        is_below = (x < low if is_count else x <= low) | (x == -math.inf)
         is_above = x >= high
         # An infinite slope outside the support would turn the gradients of other rows into NaN.
         inside = feasible_point(wide, like)

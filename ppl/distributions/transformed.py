@@ -253,10 +253,10 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
         return like.new_ones(()) * math.prod(signs) > 0
 
     def _tails(self, x: Tensor) -> TailPair:
-        is_rising = self._is_rising(x)
+        is_rising, support = self._is_rising(x), self.base_dist.support
         for each in reversed(self.transforms):
             x = each.inv(x)
-        if self.base_dist.support.is_discrete:  # A falling map puts the count itself below.
+        if support and support.is_discrete:  # A falling map puts the count itself below.
             x = torch.where(is_rising, (x + 1e-9).floor(), (x - 1e-9).ceil() - 1)
         below, above = _base_tails(self.base_dist, x)
         return below.where(is_rising, above), above.where(is_rising, below)
@@ -264,7 +264,7 @@ class TransformedDistribution(td.TransformedDistribution, TorchDistribution):
     def _quantile(self, log_p: Tensor, log_q: Tensor) -> Tensor:
         if self._event_shape or type(self)._tails is not TransformedDistribution._tails:
             return super()._quantile(log_p, log_q)
-        is_rising, base = self._is_rising(log_p), self.base_dist
+        is_rising, base = self._is_rising(log_p), cast(Any, self.base_dist)
         log_p, log_q = log_p.where(is_rising, log_q), log_q.where(is_rising, log_p)
         has_own = hasattr(base, "_quantile") and type(base).icdf is TorchDistribution.icdf
         return self._push(base._quantile(log_p, log_q) if has_own else base.icdf(log_p.exp()))
@@ -300,7 +300,7 @@ class FoldedDistribution(TransformedDistribution):
         return torch.where(value < 0, -torch.inf, log_prob)
 
     def _feasible_point(self, like: Tensor) -> Any:
-        point = abs(feasible_point(self.base_dist, like))
+        point: Any = abs(feasible_point(self.base_dist, like))
         return point + (point == 0)
 
     def _tails(self, x: Tensor) -> TailPair:

@@ -61,7 +61,9 @@ class ZeroInflatedDistribution(TorchDistribution):
         name = require_one(self, gate=gate, gate_logits=gate_logits)
         self._coin = Bernoulli(gate, gate_logits, validate_args=False)
         shape = broadcast_shape(self._coin.batch_shape, base_dist.batch_shape)
-        self.base_dist = base_dist if base_dist.batch_shape == shape else base_dist.expand(shape)
+        self.base_dist: Any = (
+            base_dist if base_dist.batch_shape == shape else base_dist.expand(shape)
+        )
         super().__init__(shape, SCALAR, validate_args)
         if self._validate_args:
             rule = constraints.real if gate is None else constraints.unit_interval
@@ -268,7 +270,7 @@ class HurdleDistribution(ZeroInflatedDistribution):
 
     def __init__(
         self,
-        base_dist: td.Distribution,
+        base_dist: Any,
         *,
         gate: Real | None = None,
         gate_logits: Real | None = None,

@@ -77,11 +77,13 @@ def beta_integral(
 
 def beta_slope(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """``dx/da`` at a fixed quantile of Beta(a, b), over ``1 - x``."""
-    y, is_low = 1 - x, x < a / (a + b)
+    # Towards a shape below 1 the density falls slowly, so the other side is taken for longer.
+    y = 1 - x
+    is_low = x * b * torch.where(b < 1, 0.1, 1) < y * a * torch.where(a < 1, 0.1, 1)
     sign, offset = 1 - 2 * is_low.to(x.dtype), x.log() - a.digamma() + (a + b).digamma()
 
     def score(s: Tensor) -> Tensor:  # Of the shape a, where the logit of x has moved by s.
         return offset - torch.logaddexp(x.log(), y.log() - sign * s)
 
-    pairs = (a, b), (b, a), (x, y), (y, x)
-    return sign * x * beta_integral(*(torch.where(is_low, *pair) for pair in pairs), score)
+    first, second, near, far = (p.where(is_low, q) for p, q in ((a, b), (b, a), (x, y), (y, x)))
+    return sign * x * beta_integral(first, second, near, far, score)

@@ -128,7 +128,9 @@ def test_hurdle_is_predicted_in_batches():
     )
     assert (draws == 0).float().mean() == pytest.approx(0.3, abs=0.02)
     assert fn.mean == pytest.approx(0.7 * 0.8 / (1 - math.exp(-0.8)))
-    assert [draws.mean(), draws.var()] == pytest.approx([fn.mean, fn.variance], rel=0.05)
+    assert [draws.mean(), draws.var()] == pytest.approx(
+        [fn.mean.item(), fn.variance.item()], rel=0.05
+    )
 
 
 def test_mistakes_are_named():

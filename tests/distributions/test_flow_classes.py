@@ -81,6 +81,8 @@ def test_layer_takes_pyros_weights(name):
         layer = conditioned(module.eval(), context)
         y = layer(x)
         log_jacobian = layer.log_abs_det_jacobian(x, y)
+        if name == "batch norm":  # Pyro's is not broadcast over the rows.
+            log_jacobian = log_jacobian.expand(y.shape)
         grads = torch.autograd.grad(y.sum() + log_jacobian.sum(), list(module.parameters()))
         results.append(
             [y, log_jacobian.sum(), dict(zip(dict(module.named_parameters()), grads, strict=True))]
@@ -125,7 +127,7 @@ def test_masked_linear():
 
 
 def test_guide_of_every_kind_of_layer_compiles_and_learns():
-    names = ["planar", "radial", "coupling", "batch norm", "iaf"]
+    names = ["planar", "radial", "coupling", "batch norm", "stable"]
     layers = [LAYERS[name](transforms, ppl.nn) for name in names]
     layers.append(transforms.block_autoregressive(3, hidden_factors=[2], residual="normal"))
     chain = dist.ComposeTransformModule(layers)

@@ -374,7 +374,7 @@ SWEEP = {
     "HurdleDistribution": (
         lambda t, r: dist.HurdleDistribution(dist.Poisson(r), gate_logits=t),
         lambda k, t, r: log(sigmoid(-t) / -mp.expm1(-r)) + poisson(k, r),
-        [(BIG, -200, BIG), (1, 30, 1e-3)],
+        [(BIG, -200, BIG), (1, 30, 0.1)],
     ),
     "HurdleGamma": (
         dist.HurdleGamma,

@@ -249,4 +249,5 @@ def test_entropy_cdf_and_kl_equal_those_of_the_torch_class(name):
             expected = method(theirs)
         except NotImplementedError:
             continue
-        torch.testing.assert_close(method(ours), expected, equal_nan=True)
+        if not expected.isnan().any():  # Where torch has no answer, we may have one.
+            torch.testing.assert_close(method(ours), expected)

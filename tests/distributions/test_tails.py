@@ -168,6 +168,8 @@ def test_moments_and_entropy(pair, method):
         expected = special.entr(
             oracle.pmf(np.arange(max(oracle.ppf(1e-15), 0), oracle.isf(1e-14) + 9))
         ).sum()
+    elif method == "entropy" and isinstance(fn, dist.TruncatedNormal):  # SciPy's overflows.
+        expected = oracle.expect(lambda x: -oracle.logpdf(x))
     else:
         expected = getattr(oracle, {"variance": "var"}.get(method, method))()
     assert actual.dtype == torch.float32

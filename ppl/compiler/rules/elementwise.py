@@ -248,6 +248,15 @@ def ndtri(p: Value) -> Value:
     return p.map("ndtri")
 
 
+@pointwise(aten.special_log_ndtr)
+def log_ndtr(x: Value) -> Value:
+    z = x.cast(torch.float64)
+    tail, u = (abs(z) * math.sqrt(0.5)).map("erfc") / 2, 1 / (z * z)
+    series = (u * (-1 + u * (3 + u * (-15 + u * (105 - 945 * u))))).map("log1p")
+    far = series - z * z / 2 - (z * -math.sqrt(2 * math.pi)).map("log")
+    return (z < -35).where(far, (z < 0).where(tail.map("log"), (-tail).map("log1p"))).cast(x.dtype)
+
+
 @pointwise(aten.logaddexp)
 def logaddexp(a: Value, b: Value) -> Value:
     return a.map("logaddexp", b)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl import poutine
-from ppl.distributions import DiscreteHMM, Independent
+from ppl.distributions import Delta, DiscreteHMM, Independent, has_point_mass
 from ppl.distributions.transforms import Transform, identity_transform
 from ppl.distributions.util import broadcast_shape
 from ppl.distributions.validation import is_out_of_bounds
@@ -81,6 +81,12 @@ class _Inspect(Messenger):
             return
         if not hasattr(msg["fn"], "log_prob"):
             raise UnsupportedModel(f"Site {name!r} has no log_prob, so MCMC cannot sample it.")
+        if has_point_mass(msg["fn"]) and not isinstance(unwrap(msg["fn"]), Delta):
+            raise UnsupportedModel(
+                f"The prior of site {name!r}, a {type(unwrap(msg['fn'])).__name__}, gives a single "
+                f"value a chance of its own, which {self._method} cannot find by gradients. Write "
+                "it as a Bernoulli site that chooses between that value and a continuous site."
+            )
         self.enumerates |= bool(msg["infer"].get("enumerate"))
         is_sampled = msg["infer"].get("num_samples") or not msg["infer"].get("enumerate")
         if is_sampled and not _is_continuous(msg):

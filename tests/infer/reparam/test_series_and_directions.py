@@ -113,5 +113,5 @@ def test_direction_is_drawn_through_a_normal(strategy):
 
     assert_close(model(4000).mean(0), fn.sample([4000]).mean(0), atol=0.04, rtol=0)
     point = AutoNormal(model, init_loc_fn=init_to_value(values={"x": start[None]})).median(1)
-    assert point.keys() == {"level", "x_normal"}
+    assert {name.removesuffix("_decentered") for name in point} == {"level", "x_normal"}
     assert_close(poutine.condition(model, point)(1)[0], start)
