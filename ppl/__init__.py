@@ -27,6 +27,8 @@ from ppl.util import set_rng_seed
 
 if TYPE_CHECKING:
     from ppl.infer.posterior.engines import prior
+    from ppl.series.ode import odeint
+    from ppl.series.scan import scan
     from ppl.workflow import fit, load, render_model
 
 __version__ = "0.1.0"
@@ -48,6 +50,7 @@ __all__ = [
     "markov",
     "module",
     "nn",
+    "odeint",
     "param",
     "plate",
     "plate_stack",
@@ -56,6 +59,7 @@ __all__ = [
     "random_module",
     "render_model",
     "sample",
+    "scan",
     "set_rng_seed",
     "settings",
     "subsample",
@@ -63,14 +67,20 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    **dict.fromkeys(("fit", "load", "render_model"), "ppl.workflow"),
+    "odeint": "ppl.series.ode",
+    "prior": "ppl.infer.posterior.engines",
+    "scan": "ppl.series.scan",
+}
+
+
 def __getattr__(name: str) -> Any:
     """Imports the heavier subpackages on first use, which keeps ``import ppl`` quick."""
     if name in ("compiler", "contrib", "infer", "optim", "workflow"):
         return importlib.import_module(f"ppl.{name}")
-    if name in ("fit", "load", "render_model"):
-        return getattr(importlib.import_module("ppl.workflow"), name)
-    if name == "prior":
-        return importlib.import_module("ppl.infer.posterior.engines").prior
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'ppl' has no attribute {name!r}")
 
 

@@ -22,6 +22,7 @@ LAYERS = {
         "params",
         "poutine",
         "primitives",
+        "series",
         "nn",
         "optim",
         "infer",

@@ -51,6 +51,8 @@ _count_function_modes = _find("torch:_C._len_torch_function_stack")
 _count_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", int)
 _pop_function_mode = _find("torch:_C._pop_torch_function_stack")
 _pop_dispatch_mode = _find("torch:_C._pop_torch_dispatch_stack")
+_push_function_mode = _find("torch:_C._push_on_torch_function_stack")
+_push_dispatch_mode = _find("torch:_C._push_on_torch_dispatch_stack")
 _is_under_functorch = _find("torch:_C._are_functorch_transforms_active")
 _has_storage = _find("torch:_C._has_storage")
 _TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
@@ -116,6 +118,25 @@ def is_transformed() -> bool:
         or forward_ad._current_level >= 0
         or (_count_function_modes() and not all(map(_selects_cpu, _function_modes())))
     )
+
+
+def has_other_derivatives() -> bool:
+    """Whether forward-mode AD or a ``torch.func`` transform is active."""
+    return bool(MISSING or _is_under_functorch() or forward_ad._current_level >= 0)
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """Hides a block from all modes, while it may enter some of its own."""
+    functions = [_pop_function_mode() for _ in range(_count_function_modes())]
+    dispatches = [_pop_dispatch_mode(None) for _ in range(_count_dispatch_modes())]
+    try:
+        yield
+    finally:
+        for mode in reversed(dispatches):
+            _push_dispatch_mode(mode)
+        for mode in reversed(functions):
+            _push_function_mode(mode)
 
 
 def _selects_cpu(mode: Any) -> bool:

@@ -11,7 +11,7 @@ from torch.distributions.constraints import Constraint
 from ppl.distributions.numerics import widen
 
 # The attributes that hold the distributions from which a wrapper or a mixture takes its values.
-_SOURCES = ("base_dist", "component_distribution", "component0", "component1")
+_SOURCES = ("base_dist", "component_distribution", "component0", "component1", "first_step")
 
 
 def has_point_mass(fn: object) -> bool:

@@ -17,6 +17,7 @@ from ppl.infer.tracing.runner import Model, Runner, infer_plate_nesting, rehears
 from ppl.infer.tracing.sites import plate_shape, unwrap
 from ppl.ops.contract import Elimination, contract, trace_back
 from ppl.ops.factors import Variable, listing
+from ppl.poutine.enum_messenger import CHAIN
 from ppl.poutine.messenger import block_messengers
 from ppl.poutine.runtime import get_plates
 from ppl.util import user_stacklevel
@@ -83,8 +84,12 @@ def _posterior_values(graph: EnumGraph, maximize: bool) -> dict[str, Tensor]:
             contract(group.factors, graph.summed, maximize, tape)
         chosen = trace_back(tape, maximize)
     values: dict[str, Tensor] = {}
+    paths: dict[str, Tensor] = {}
     for node in graph.model:
         name = node.site["name"]
+        if CHAIN in node.site["infer"]:
+            paths |= {} if name in paths else node.site["infer"][CHAIN].draw(maximize)
+            node = node._replace(site=node.site | {"value": paths[name]})
         if node.variable is None and name not in node.run.unguided:
             continue
         taken = None if node.gate is None else chosen[node.gate] == 1
@@ -142,6 +147,9 @@ def marginal_probs(graph: EnumGraph) -> Iterator[tuple[SiteInBranch, Tensor]]:
     for (variable, node), slope in zip(nodes.items(), slopes, strict=True):
         if node.site["infer"].get("num_samples"):
             continue  # Its values are draws, not a support.
+        if CHAIN in node.site["infer"]:
+            yield node, node.site["infer"][CHAIN].marginal(node.site["name"])
+            continue
         yield node, slope.reshape(variable.size, *plate_shape(node.site)).movedim(0, -1)
 
 

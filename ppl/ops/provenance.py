@@ -78,6 +78,8 @@ class ProvenanceTracker(TorchFunctionMode):
     def sources(self, tensor: Tensor) -> int:
         """Returns the sources that reached ``tensor`` through torch calls."""
         found = self._computed.get(id(tensor), (0,))[0]
+        if (plain := torch.func.debug_unwrap(tensor)) is not tensor:
+            return found | self.sources(plain)
         if self._written and tensor.layout == torch.strided:
             found |= self._written.get(id(tensor.untyped_storage()), (0,))[0]
         return found
@@ -114,9 +116,14 @@ class ProvenanceTracker(TorchFunctionMode):
         in_place = _WRITES.fullmatch(name)
         for target in _leaves(args[:1] if in_place else kwargs.get("out")):
             if isinstance(target, Tensor) and target.layout == torch.strided:
-                storage = target.untyped_storage()  # Views of the target change with it.
-                self._written[id(storage)] = sources, storage
+                self._mark_storage(target, sources)  # Views of the target change with it.
         for output in _leaves(result):
             if isinstance(output, Tensor) and (in_place or all(output is not x for x in inputs)):
                 self._computed[id(output)] = sources, output
+                if torch.func.debug_unwrap(output) is not output:  # It leaves vmap as a new view.
+                    self._mark_storage(output, sources)
         return result
+
+    def _mark_storage(self, tensor: Tensor, sources: int) -> None:
+        storage = torch.func.debug_unwrap(tensor).untyped_storage()
+        self._written[id(storage)] = sources, storage

@@ -20,7 +20,8 @@ class DoMessenger(BySiteNameMessenger):
     data: Mapping[str, Any]
 
     def _pyro_sample(self, msg: Message) -> None:
-        self._is_given(msg)
+        if self._is_given(msg) and (value := self.data[msg["name"]]) is not None:
+            msg.setdefault("intervention", value)  # A scan needs it before it runs.
 
     def _pyro_post_sample(self, msg: Message) -> None:
         value = self.data.get(msg["name"])

@@ -15,6 +15,7 @@ __all__ = ["EnumMessenger", "enum"]
 
 LAYOUT = "_enumerate_layout"  # The key of a site's DimMeanings in its ``infer``.
 DRAWS = "_enumerate_draws"  # The key of the values that num_samples drew in an earlier run.
+CHAIN = "_enumerate_chain"  # The key of the chain in which a scan has summed the site out.
 MAX_DIMS = 60  # Torch's limit is 64, and events need some.
 
 

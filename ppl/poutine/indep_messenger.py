@@ -32,6 +32,12 @@ class CondIndepStackFrame(NamedTuple):
         return self.name
 
 
+class StepFrame(CondIndepStackFrame):
+    """The time of a ``ppl.scan``. It has a dim as a plate does, but its entries are dependent."""
+
+    __slots__ = ()
+
+
 class IndepMessenger(Messenger):
     """Adds its frame to the ``cond_indep_stack`` of each site. Use ``ppl.plate`` in models."""
 

@@ -78,15 +78,24 @@ def default_process_message(msg: Message) -> None:
 
 def apply_stack(initial_msg: Message) -> None:
     """Sends a message outwards through the handlers, gives it a value, and brings it back."""
-    msg = initial_msg
+    reached = send_outwards(initial_msg)
+    default_process_message(initial_msg)
+    send_back(initial_msg, reached)
+
+
+def send_outwards(msg: Message) -> tuple[Any, ...]:
+    """The first half of :func:`apply_stack`. It returns the handlers that have seen ``msg``."""
     stack = HANDLER_STACK.get()
     for handler in stack:
         handler._process_message(msg)
         if msg["stop"]:
-            stack = stack[: stack.index(handler) + 1]
-            break
-    default_process_message(msg)
-    for handler in reversed(stack):
+            return stack[: stack.index(handler) + 1]
+    return stack
+
+
+def send_back(msg: Message, reached: tuple[Any, ...]) -> None:
+    """The second half, for a message that has its value."""
+    for handler in reversed(reached):
         handler._postprocess_message(msg)
     if msg["continuation"] is not None:
         msg["continuation"](msg)

@@ -122,6 +122,9 @@ class Session(Source):
                 self._sample(found, length)
             elif found.diagnosis.trustworthy:
                 record.sequel = "it passed its checks"
+        with self.workspace.active(record.seed + 3), torch.no_grad():
+            if (density := vars(self.live).get("density")) and density.model.is_numerical:
+                density.model.check_accuracy(self.sample(10, record.structure.names("latent")))
         if record.num_chains or not isinstance(self.live.guide, WhitenedNormal):
             return
         with self.workspace.active(record.seed + 3), torch.no_grad():

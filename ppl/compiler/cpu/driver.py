@@ -65,6 +65,7 @@ class Driver(NamedTuple):
 
     advance: Callable[[int], int]
     abandon: Callable[[int], int]
+    advance_address: int
     run_tiles: int
     code: MachineCode
 
@@ -166,4 +167,4 @@ def driver() -> Driver:
     code = MachineCode(str(module))
     advance, abandon, run_tiles = map(code.address, names)
     wrap = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-    return Driver(wrap(advance), wrap(abandon), run_tiles, code)
+    return Driver(wrap(advance), wrap(abandon), advance, run_tiles, code)

@@ -13,8 +13,9 @@ from ppl.compiler.cpu.driver import Failure, Plan, Tiles, driver
 from ppl.compiler.cpu.kernel import Address, write_kernel
 from ppl.compiler.cpu.memory import Arena
 from ppl.compiler.cpu.pipeline import make_schedule
+from ppl.compiler.cpu.repeat import LOOP, LoopBody, NativeLoop, loop_task
 from ppl.compiler.cpu.tiling import Stage
-from ppl.compiler.ir.graph import Node, Value
+from ppl.compiler.ir.graph import Delegation, Node, Value
 from ppl.compiler.llvm.builder import Module
 from ppl.compiler.llvm.engine import compile_module
 from ppl.compiler.llvm.words import words
@@ -47,8 +48,28 @@ class Program:
         self._link([*once, *body], tasks, len(once))
         self._draws, self._float_reads = lowered.draws, lowered.float_reads
         self.reads_floats = bool(lowered.float_reads)
-        self.steps_natively = all(task.function for stage in tasks[len(once) :] for task in stage)
-        self.torch_operators = sorted({str(call.op) for call, _ in self._calls.values()})
+        self.steps_natively = not any(map(self._needs_python, body))
+        calls = [kernel.nodes[0] for stage in (*once, *body) for kernel in stage.kernels]
+        names = {
+            str(x.of(Delegation).operation.op)
+            for x in calls
+            if x.op == "call" and x not in self._loops
+        }
+        self.torch_operators: list[str] = sorted(
+            names.union(*(x.program.torch_operators for x in self._loops.values()))
+        )
+
+    def _needs_python(self, stage: Stage) -> bool:
+        node = stage.kernels[0].nodes[0]
+        return node.op == "call" and (
+            node not in self._loops or bool(self._loops[node].program.torch_operators)
+        )
+
+    def walk(self, source: Hashable, stride: int, flip: int) -> int:
+        """Says how a slot moves from step to step, and gives the address of its base."""
+        slot = self._slots_by_source[source]
+        self._slots[slot + 1 : slot + 3] = [stride, flip]
+        return ctypes.addressof(self._slots) + 8 * slot
 
     def bind(self, source: Hashable, address: int) -> None:
         """Says where an input lies, or for ``("output", i)`` where that output goes."""
@@ -66,7 +87,7 @@ class Program:
         try:
             while request := advance(self.plan_address):
                 call, table = self._calls[request]
-                if not call(table[: len(call.views)]):
+                if not call(table[1:]):
                     plan[Plan.FAILED] |= Failure.BY_CHANCE
         except BaseException:
             self._driver.abandon(self.plan_address)
@@ -82,6 +103,8 @@ class Program:
         """Keeps large loops off torch's thread pool."""
         for header in self._tile_headers:
             header[Tiles.PARALLEL_FOR] = 0
+        for loop in self._loops.values():
+            loop.program.stay_on_one_thread()
 
     @property
     def committed(self) -> int:
@@ -154,7 +177,8 @@ class Program:
         """Lays out the tables, tasks, patches and copies that the driver walks."""
         self._tables: list[object] = []
         self._tile_headers: list[ctypes.Array[ctypes.c_int64]] = []
-        self._calls: dict[int, tuple[TorchCall, ctypes.Array[ctypes.c_int64]]] = {}
+        self._calls: dict[int, tuple[TorchCall | NativeLoop, ctypes.Array[ctypes.c_int64]]] = {}
+        self._loops: dict[Node, NativeLoop] = {}
         patches: dict[bool, list[int]] = {False: [], True: []}
         slots = ctypes.addressof(self._slots)
 
@@ -166,16 +190,22 @@ class Program:
             shifts = [at * (1 if n.op == "iota" else n.dtype.itemsize) for n, at in task.table]
             nodes = [node for node, _ in task.table]
             table = allocate(
-                [self._fixed_address(n) + s for n, s in zip(nodes, shifts, strict=True)]
+                [0, *(self._fixed_address(n) + s for n, s in zip(nodes, shifts, strict=True))]
             )
-            start = ctypes.addressof(table)
+            start = ctypes.addressof(table) + 8  # The word before it is for a loop's header.
             for entry, (node, shift) in enumerate(zip(nodes, shifts, strict=True)):
                 if node in self._slot_of:
                     patch = start + 8 * entry, slots + 8 * self._slot_of[node], shift
                     patches[node in self._moving] += patch
-            if task.function is None:
-                self._calls[start] = TorchCall(stage.kernels[0].nodes[0]), table
-            return [self._code.address(task.function) if task.function else 0, start]
+            if task.function is not None:
+                return [self._code.address(task.function), start]
+            call = TorchCall(node := stage.kernels[0].nodes[0])
+            self._calls[start] = call, table
+            if call.op is LOOP:
+                _, number, length, reverse = call.entry.args
+                self._loops[node] = loop = NativeLoop(LoopBody.known[number], Program)
+                self._calls[start], table[0] = (loop, table), loop.lay_out(length, reverse)
+            return [0 if self._needs_python(stage) else loop_task()[0], start]
 
         content: list[int] = []
         for stage, stage_tasks in zip(stages, tasks, strict=True):

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,8 +81,7 @@ class Callback:
         if not program.run(1):  # This also does the work that is done once.
             raise CompileError("its compiled checks fail where the eager ones passed")
         self.torch_operators = tuple(program.torch_operators)
-        advance: Any = driver().advance
-        words = [ctypes.cast(advance, ctypes.c_void_p).value or 0, program.plan_address]
+        words = [driver().advance_address, program.plan_address]
         for tensor in (self._feed, self._output):
             words += tensor.data_ptr(), tensor.nbytes
         self._words = (ctypes.c_int64 * len(words))(*words)

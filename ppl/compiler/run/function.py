@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.errors import CompileError, Disturbed
+from ppl.compiler.ir.tape import Tape
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import Rebinds, audit, record, record_twice
 from ppl.compiler.record.recorder import Recorder, paused_collector
@@ -414,6 +415,8 @@ class CompiledFunction(Opaque, ABC):
         if recorders[0].divergence is None:  # Rounding decided a check.
             return result
         position, line = recorders[0].divergence
+        if position in variant.random_reads and _differ_in_reads_alone(tape, recorders[0].tape):
+            return result  # The answer changed nothing that is compiled, as if it led to a warning.
         if position in variant.random_reads:
             reason = f"it branches on a random value (at {line}); use torch.where instead"
             self._remember_refusal(call, Doubt(Trust.IMPOSSIBLE, reason))
@@ -563,6 +566,11 @@ class CompiledFunction(Opaque, ABC):
             compilations=self._report.compilations + 1,
             compile_seconds=self._report.compile_seconds + seconds,
         )
+
+
+def _differ_in_reads_alone(one: Tape, other: Tape) -> bool:
+    first, second = ([x if x.op else x.args for x in each.entries] for each in (one, other))
+    return (first, one.storages, one.outputs) == (second, other.storages, other.outputs)
 
 
 def _modes() -> Hashable:

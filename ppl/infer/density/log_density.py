@@ -21,7 +21,7 @@ from ppl.infer.density.supports import bijection
 from ppl.infer.enum import config_enumerate
 from ppl.infer.enumeration.marginalize import log_joint_terms
 from ppl.infer.tracing.checks import check_site_shape
-from ppl.infer.tracing.draws import map_draws
+from ppl.infer.tracing.draws import Given, map_draws
 from ppl.infer.tracing.runner import Model
 from ppl.infer.tracing.scoring import log_density, scaled
 from ppl.infer.tracing.sites import (
@@ -153,6 +153,9 @@ class _Constrain(Messenger):
         elif len(self.values) == len(self._params):
             raise _Complete
 
+    def _pyro_accuracy(self, msg: Message) -> None:
+        msg["done"] = True  # Searches and warm-up visit wild points. The draws are checked later.
+
     def _log_jacobian(self, msg: Message, transform: Transform, free: Tensor) -> Tensor:
         term = transform.log_abs_det_jacobian(free, msg["value"])
         unused = self._density.unused.get(msg["name"])
@@ -194,7 +197,7 @@ class ModelDensity:
         self.latents: dict[str, Latent] = {}
         #: For a masked site, the entries that the rest of the model does not read either.
         self.unused: dict[str, Tensor] = {}
-        self._has_masks = False
+        self._has_masks = self.is_numerical = False
         #: The hierarchical sites whose coordinates are standardised: see centring.py.
         self.pulls: dict[str, Pull] = {}
         #: Whether the model has components that could swap labels, and whether it has a factor.
@@ -241,7 +244,7 @@ class ModelDensity:
             self._enumerates, self.has_factor = inspect.enumerates, inspect.has_factor
             self.is_mixture = inspect.is_mixture or inspect.enumerates
             self._nesting = inspect.nesting if self._nesting is None else self._nesting
-            self._has_masks = any(_tensor_masks(sites))
+            self._has_masks, self.is_numerical = any(_tensor_masks(sites)), survey.is_numerical
         for name in sites.keys() ^ self.latents.keys():
             _refuse_changing_site(name)
         free = {
@@ -351,6 +354,13 @@ class ModelDensity:
                 name: self.transform_of(name, self.latents[name].support)(free)
                 for name, free in draws.items()
             }
+
+    def check_accuracy(self, draws: Params) -> None:
+        """Has any ODE solver in the model check itself at some constrained draws."""
+        count = min(map(len, draws.values()), default=0) if self.is_numerical else 0
+        for row in range(0, count, 1 + count // 10):
+            with torch.no_grad(), poutine.block(), Given({n: x[row] for n, x in draws.items()}):
+                self._plain_model(*self._args, **self._kwargs)
 
     def unconstrain(self, values: Params) -> dict[str, Tensor] | None:
         """The inverse of :meth:`constrain`; None if a site is missing or its support moves."""

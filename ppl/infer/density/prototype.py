@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.common.messages import nearest
 from ppl.distributions import constraints
+from ppl.distributions.steps import Steps
 from ppl.distributions.transforms import Transform
 from ppl.infer.density.initialization import InitFn, InitMessenger, init_to_feasible
 from ppl.infer.density.supports import bijection, bounds_of, core_of, has_own_bounds, map_bounds
@@ -96,6 +97,8 @@ class Survey(InitMessenger):
         self._only, self._known = only, known or {}
         self._explicit: set[str] = set()
         self._seen: set[str] = set()
+        #: Whether the model has a numerical method that checks its own accuracy.
+        self.is_numerical = False
         self._labels: dict[str, Labels | None] = {}
         self._whole_starts: dict[str, Tensor] = {}
         self._tracker = DependenceTracker()
@@ -201,10 +204,22 @@ class Survey(InitMessenger):
         elif not msg["is_observed"]:
             if name in self.sites:
                 raise RuntimeError(f"Multiple sample sites named {name!r}: give each its own name.")
+            if (
+                isinstance(msg["fn"], Steps)
+                and self._is_wanted(msg)
+                and not msg["fn"].has_one_support()
+            ):
+                raise NotImplementedError(
+                    f"The support of site {name!r} differs between the steps of its scan, which "
+                    "only a guide of your own can follow. Sample on a fixed support, and rescale."
+                )
             msg["value"] = msg["value"].detach().clone()
             self._tracker.name(msg["value"], name)
             self.sites[name] = msg
             self.latents[name] = self._describe(msg)
+
+    def _pyro_accuracy(self, msg: Message) -> None:
+        self.is_numerical = msg["done"] = True  # A start need not be accurate.
 
     def _plates_of(self, msg: Message) -> tuple[Plate, ...]:
         plates = []

@@ -19,7 +19,7 @@ from ppl.infer.tracing.runner import Run
 from ppl.infer.tracing.scoring import log_density
 from ppl.infer.tracing.sites import batch_shape_of, declares_shape, plates_of, split_mask
 from ppl.ops.factors import Factor, PlateDim, Variable, align, check_table_size, listing, scope
-from ppl.poutine.enum_messenger import LAYOUT, DimMeanings, place_on_dim, support_of
+from ppl.poutine.enum_messenger import CHAIN, LAYOUT, DimMeanings, place_on_dim, support_of
 from ppl.poutine.runtime import Message
 
 
@@ -114,6 +114,11 @@ class EnumGraph:
 
     def _add(self, site: Message, run: Run, named: dict[str, Variable], in_model: bool) -> None:
         name, infer = site["name"], site["infer"]
+        if CHAIN in infer and not in_model:
+            raise NotImplementedError(
+                f"Guide site {name!r} is a chain in a scan, which only a model can enumerate. "
+                "Leave it out of the guide."
+            )
         branch: Branch = infer.get(BRANCH, ())
         node = self._nodes.get((in_model, name, branch))
         if node is None:

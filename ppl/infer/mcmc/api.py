@@ -127,6 +127,8 @@ class MCMC:
             self._outcomes = dict(sorted(pair for x in shares for pair in (x or {}).items()))
         if rank == 0 and self.num_samples:
             self._warn()
+            if isinstance(run, HamiltonianRun) and self.save_params is None:
+                run.check_accuracy(self.get_samples())
 
     def get_samples(
         self, num_samples: int | None = None, group_by_chain: bool = False

@@ -9,7 +9,7 @@ from ppl.distributions import ImproperUniform
 from ppl.infer.posterior.structure import row_labels
 from ppl.infer.tracing.draws import Values
 from ppl.infer.tracing.sites import split_mask, unwrap
-from ppl.poutine.indep_messenger import CondIndepStackFrame
+from ppl.poutine.indep_messenger import CondIndepStackFrame, StepFrame
 from ppl.poutine.labels import Labels, SavedLabel, rows_among
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -79,6 +79,9 @@ class UseDraw(Messenger):
         if is_known is None:
             return value
         self.extended.add(msg["name"])
+        if any(type(frame) is StepFrame for frame in msg["cond_indep_stack"]):
+            msg["known"] = is_known  # The scan draws the rest, each given the steps before it.
+            return value
         return torch.where(is_known, value, _prior_draw(msg))
 
     def _rows_of(self, value: Tensor, msg: Message) -> tuple[Tensor, Tensor | None]:
@@ -87,8 +90,16 @@ class UseDraw(Messenger):
         for frame in (frame for frame in msg["cond_indep_stack"] if frame.vectorized):
             dim = frame.dim - len(fn.event_shape)
             value = value.reshape((1,) * (-dim - value.dim()) + value.shape)
-            rows = self._rows_by_label(msg, frame, value.shape[dim])
-            rows = self._rows_by_position(msg, frame, value.shape[dim]) if rows is None else rows
+            rows: list[int] | Tensor | None
+            if type(frame) is StepFrame:  # Later steps than the fitted ones are a forecast.
+                held = value.shape[dim]
+                rows = (
+                    None
+                    if held == frame.size
+                    else [t if t < held else -1 for t in range(frame.size)]
+                )
+            elif (rows := self._rows_by_label(msg, frame, value.shape[dim])) is None:
+                rows = self._rows_by_position(msg, frame, value.shape[dim])
             if isinstance(rows, list):  # Unlike a minibatch's, these are the same in each draw.
                 has_new, rows = (
                     -1 in rows,

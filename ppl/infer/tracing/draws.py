@@ -1,19 +1,17 @@
 """Runs a function once for each posterior draw, compiled, in batches or in a loop."""
 
 import random
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ppl import settings
 from ppl.common.progress import LateBar
 from ppl.compiler.run.rows import Census, RowFunction, call_watched
-from ppl.ops.sampling import SAMPLE_INDICES
+from ppl.ops.batching import all_at_once
 from ppl.poutine.mask_messenger import MaskMessenger
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -90,7 +88,7 @@ def map_draws(
             if not (size := min(size, count - stack.done)):
                 break
             try:
-                chunk = _all_at_once(on_copies, rows(slice(stack.done, stack.done + size)), size)
+                chunk = all_at_once(on_copies, rows(slice(stack.done, stack.done + size)), size)
             except Exception:  # If the fault is the program's, the loop will meet it again.
                 break
             stack.extend(chunk, size)
@@ -108,51 +106,6 @@ def _foreign_random_state() -> tuple[Any, ...]:
     """The state of the generators that would give all draws one number under ``vmap``."""
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
-
-
-def _all_at_once(
-    run: Callable[[Values], Values], draws: Mapping[str, Tensor], count: int
-) -> Values:
-    def one(position: Tensor, draw: Values) -> Values:
-        with _PerDraw(position, count):
-            return run(draw)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        positions = torch.arange(count, device="cpu")  # A CPU scalar combines with any device.
-        return torch.vmap(one, randomness="different")(positions, dict(draws))
-
-
-class _PerDraw(TorchFunctionMode):
-    """Lets samplers and validation run under ``vmap``; ``position`` numbers its draws."""
-
-    def __init__(self, position: Tensor, count: int) -> None:
-        super().__init__()
-        self._position, self._count = position, count
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "__bool__" and args[0].numel() == 1:
-            answers = torch.func.debug_unwrap(args[0].bool())
-            if answers.all() or not answers.any():
-                return bool(answers.all())
-        if func is SAMPLE_INDICES:  # Vmap would take it for a constant, as it has no tensor input.
-            return torch.stack([func(*args) for _ in range(self._count)])[self._position]
-        if name == "new" and len(args) == 2 and isinstance(args[1], torch.Size):
-            func, name = Tensor.new_empty, "new_empty"
-        if name == "binomial" and args:  # Its result takes the shape of the counts alone.
-            args = (args[0] + 0 * self._position, *args[1:])
-        result = func(*args, **(kwargs or {}))
-        if name in ("empty", "empty_like", "new_empty"):
-            # Samplers fill these in place, so each draw needs its own.
-            return self._position.new_empty(result.shape, dtype=result.dtype, device=result.device)
-        return result
 
 
 class _Stack:

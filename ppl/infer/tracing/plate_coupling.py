@@ -12,6 +12,7 @@ from torch import Tensor
 from ppl.infer.tracing.sites import plates_of
 from ppl.ops.factors import PlateDim
 from ppl.ops.provenance import ProvenanceTracker
+from ppl.poutine.indep_messenger import StepFrame
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
@@ -21,7 +22,8 @@ _SPILLED = "_spilled_plates"
 
 def independent_plates(site: Message) -> frozenset[PlateDim]:
     """The plates in which an entry of ``site`` has no influence on the other entries."""
-    return plates_of(site) - site["infer"].get(_SPILLED, frozenset())
+    times = {PlateDim(x.name, x.dim) for x in site["cond_indep_stack"] if type(x) is StepFrame}
+    return plates_of(site) - times - site["infer"].get(_SPILLED, frozenset())
 
 
 def spill_through_prior_draws(

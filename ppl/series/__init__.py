@@ -1,0 +1,1 @@
+"""Loops over time whose body is compiled once: ``ppl.scan`` and ``ppl.odeint``."""
