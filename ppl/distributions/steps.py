@@ -102,7 +102,7 @@ class Steps(TorchDistribution):
         with suppress(RuntimeError):  # One step at a time, an error can say what is wrong.
             return all_at_once(
                 lambda x: method(self._with(x[0]), *x[1]), (rows, values), length, draws
-            )  # type: ignore[no-any-return]
+            )
         steps = (
             method(self._with([x[t] for x in rows]), *(x[t] for x in values)) for t in range(length)
         )
@@ -113,18 +113,19 @@ class Steps(TorchDistribution):
 
     @property
     def support(self) -> constraints.Constraint | None:
-        return self.first_step.support  # type: ignore[no-any-return]
+        return self.first_step.support
 
     def has_one_support(self) -> bool:
         """Whether every step has the bounds of the first."""
-        inner = without_wrappers(self.first_step).support
-        for name in (x for x in ("lower_bound", "upper_bound") if hasattr(inner, x)):
-            ends = self._each(
-                lambda fn: torch.as_tensor(getattr(without_wrappers(fn).support, name))
+
+        def bounds(fn: Any) -> Tensor:
+            support, zeros = without_wrappers(fn).support, some_value(fn) * 0
+            return torch.stack(
+                [zeros + getattr(support, x, 0) for x in ("lower_bound", "upper_bound")]
             )
-            if not (ends == ends[0]).all():
-                return False
-        return True
+
+        ends = self._each(bounds)
+        return bool((ends == ends[0]).all())
 
     @property
     def mean(self) -> Tensor:

@@ -115,7 +115,12 @@ class Chain:
                 term = term.expand(shape).sum(inner, keepdim=True) if inner else term
                 members += [] if site["infer"].get("_deterministic") else [site]
             terms.append(term)
-        table = sum(terms[1:], terms[0])
+        self._table = self._by_states(sum(terms[1:], terms[0]))
+        evidence = self._time.join(self._filter(self._table, safe_logsumexp)[0])
+        self._replace_densities(members, evidence, anchor)
+
+    def _by_states(self, table: Tensor) -> Tensor:
+        """By step, earlier state and state, and then in the batch dims of the sites."""
         shape = [1] * (len(self._lags) + self._rank - table.dim()) + list(table.shape)
         for dim, size in zip((*self._lags, *self._dims), self._sizes * 2, strict=True):
             shape[dim] = size
@@ -123,14 +128,11 @@ class Chain:
         moved = [self._time.dim, *self._lags, *self._dims]
         rest = [1 if dim in moved else shape[dim] for dim in range(-self._rank, 0)]
         states = math.prod(self._sizes)
-        #: By step, earlier state and state, and then in the batch dims of the sites.
-        self._table = (
+        return (
             table.expand(shape)
             .movedim(moved, list(range(len(moved))))
             .reshape(-1, states, states, *rest)
         )
-        evidence = self._time.join(self._filter(self._table, safe_logsumexp)[0])
-        self._replace_densities(members, evidence, anchor)
 
     def _replace_densities(self, members: list[Message], evidence: Tensor, anchor: Message) -> None:
         for site, size in zip(self._sites.values(), self._sizes, strict=True):
@@ -142,15 +144,15 @@ class Chain:
                 evidence.new_full((), -math.log(size)).expand(shape), site["fn"].event_shape
             )
             site["infer"][CHAIN] = self
-        bearer = ([site for site in members if site["is_observed"]] or members or [None])[-1]
+        bearer = ([site for site in members if site["is_observed"]] or members)[-1:]
         for site in members:
-            shape = self._plate_shape(site)
-            share = math.prod(self._plate_shape(anchor)) / math.prod(shape)
-            term = evidence * share if site is bearer else evidence.new_zeros(())
+            sizes, bears = self._plate_shape(site), site is bearer[0]
+            share = math.prod(self._plate_shape(anchor)) / math.prod(sizes)
+            term = evidence * share if bears else evidence.new_zeros(())
             site["fn"] = Scored(
-                term.expand(broadcast_shape(term.shape, shape)), site["fn"].event_shape
+                term.expand(broadcast_shape(term.shape, sizes)), site["fn"].event_shape
             )
-            site["mask"], site["scale"] = None if site is bearer else False, anchor["scale"]
+            site["mask"], site["scale"] = None if bears else False, anchor["scale"]
 
     def _plate_shape(self, site: Message) -> list[int]:
         sizes = {frame.dim: frame.size for frame in site["cond_indep_stack"] if frame.vectorized}

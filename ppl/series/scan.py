@@ -114,9 +114,10 @@ class _Scan:
         if summed:
             summed.score()
         for name in first:
-            if (site := self.sites.get(name)) is None:
+            if name not in self.sites:
                 primitives.deterministic(name, found[name]["value"])
                 continue
+            site = self.sites[name]
             value = site["value"]
             send_back(site, reached[name])
             if site["value"] is not value and "intervention" not in site and not summed:

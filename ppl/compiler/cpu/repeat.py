@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum, auto
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -38,7 +38,7 @@ class Role(Enum):
 class LoopBody:
     """A tape whose sources are positions in ``roles``. Its first outputs are the next carries."""
 
-    known: "WeakValueDictionary[int, LoopBody]" = WeakValueDictionary()
+    known: ClassVar[WeakValueDictionary[int, "LoopBody"]] = WeakValueDictionary()
 
     def __init__(self, tape: Tape, roles: Sequence[Role]) -> None:
         self.tape, self.roles = tape, tuple(roles)

@@ -154,11 +154,11 @@ def _record(step: Step, carries: Tensors, rows: Tensors) -> _Recorded:
         raise CompileError("the step may branch on a random value")
 
     def body(end: int, outputs: list[Any], sources: list[tuple[Tensor, Role]]) -> LoopBody:
-        places = {id(x.untyped_storage()): i for i, (x, _) in enumerate(sources)}
+        places: dict[Any, int] = {id(x.untyped_storage()): i for i, (x, _) in enumerate(sources)}
         known = places.keys() | {id(x.untyped_storage()) for x in (*passed, *seeds, *sums)}
         if any(x.source is not None and x.source not in known for x in tape.storages):
             raise CompileError("the step reads a tensor by a way that ppl cannot follow")
-        storages = [replace(x, source=places.get(x.source), trainable=False) for x in tape.storages]  # type: ignore[arg-type]
+        storages = [replace(x, source=places.get(x.source), trainable=False) for x in tape.storages]
         roles = [role for _, role in sources] + [Role.KEYS] * is_random
         return _kept(LoopBody(Tape(tape.entries[:end], storages, outputs), roles))
 
@@ -328,6 +328,6 @@ def natively(
             return None
     inputs = [x.contiguous() for x in (*carries, *rows, *recorded.captured)]
     if recorded.is_random:
-        inputs.append(torch.randint(2**62, (length,), device="cpu"))
+        inputs.append((torch.rand(length, dtype=torch.float64, device="cpu") * 2.0**62).long())
     *results, has_passed = _Loop.apply(_Job(step, recorded, length, reverse), *inputs)
     return results if has_passed else None

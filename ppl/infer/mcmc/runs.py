@@ -93,6 +93,10 @@ class HamiltonianRun:
         self._starts = [(draw_key(), start) for start in self._problem.starts]
         self._chains: dict[int, Chain] = {}
 
+    def check_accuracy(self, draws: Params) -> None:
+        if isinstance(density := self._problem.log_density, ModelDensity):
+            density.check_accuracy(draws)
+
     def follow_first_rank(self) -> None:
         """Takes rank 0's starts and streams, so that no chain depends on which rank runs it."""
         self._starts = ranks.broadcast(self._starts)

@@ -22,7 +22,7 @@ _SPILLED = "_spilled_plates"
 
 def independent_plates(site: Message) -> frozenset[PlateDim]:
     """The plates in which an entry of ``site`` has no influence on the other entries."""
-    times = {PlateDim(x.name, x.dim) for x in site["cond_indep_stack"] if type(x) is StepFrame}
+    times = {(x.name, x.dim) for x in site["cond_indep_stack"] if type(x) is StepFrame}
     return plates_of(site) - times - site["infer"].get(_SPILLED, frozenset())
 
 
