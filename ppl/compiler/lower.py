@@ -112,6 +112,7 @@ class _Lowering:
     """Tracks what each storage holds, as a value whose row-major order is the memory's."""
 
     result: Ref
+    entry: Operation
     recorded: Any
     is_in_place: bool
 
@@ -149,7 +150,7 @@ class _Lowering:
             and self._add_plain(entry)
         ):
             return
-        is_random = traits(entry.op).is_random
+        is_random, self.entry = traits(entry.op).is_random, entry
         made = [ref for ref in collect(entry.result, Ref) if ref not in entry.written]
         targets = [*entry.written, *made]
         if len(entry.written) > 1 and _is_chained(entry):

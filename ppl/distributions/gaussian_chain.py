@@ -68,3 +68,12 @@ def observe(matrix: Tensor, residual: Tensor, tril: Tensor) -> Span:
     zeros = torch.zeros_like(identity)
     constant = -(seen.mT @ seen) / 2 - log_normalizer[..., None, None]
     return Span(identity, zeros[:, :1], zeros, design.mT @ seen, design.mT @ design, constant)
+
+
+def observe_some(matrix: Tensor, residual: Tensor, tril: Tensor, is_seen: Tensor) -> Span:
+    """Like :func:`observe`, but an entry that is not seen becomes a standard normal at 0."""
+    identity = torch.eye(tril.shape[-1], dtype=tril.dtype, device=tril.device)
+    covariance = torch.where(is_seen[..., None] & is_seen[..., None, :], tril @ tril.mT, identity)
+    span = observe(matrix * is_seen[..., None, :], residual, torch.linalg.cholesky(covariance))
+    excess = (~is_seen).sum(-1).to(tril.dtype)[..., None, None] * (math.log(2 * math.pi) / 2)
+    return span._replace(constant=span.constant + excess)

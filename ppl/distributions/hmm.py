@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl.distributions import constraints
 from ppl.distributions.categorical import Categorical
-from ppl.distributions.gaussian_chain import Span, move, observe
+from ppl.distributions.gaussian_chain import Span, move, observe, observe_some
 from ppl.distributions.mixtures import component_log_probs, components_support
 from ppl.distributions.multivariate import MultivariateNormal
 from ppl.distributions.numerics import safe_logsumexp, widen
@@ -189,6 +189,7 @@ class GaussianHMM(_HiddenMarkovModel):
 
     support = constraints.independent(constraints.real, 2)
     has_rsample = True
+    _skips_gaps = False
 
     def __init__(
         self,
@@ -232,28 +233,29 @@ class GaussianHMM(_HiddenMarkovModel):
         new._initial = self._initial.expand(batch_shape)
         return new
 
-    def _spans(self, value: Tensor) -> tuple[Span, Span]:
+    def _spans(self, value: Tensor, has_gaps: bool = True) -> tuple[Span, Span]:
         """The start and all steps, in float64 because the quadratic terms nearly cancel."""
         count = self._steps_of(value)
-        if self._validate_args:
-            check_value(self, value, constraints.real)
         moves = move(
             widen(self._transition_matrix),
             widen(self._transition.mean),
             widen(self._transition.scale_tril),
         )
-        residual = widen(value) - widen(self._observation.mean)
-        steps = moves.then(
-            observe(widen(self._observation_matrix), residual, widen(self._observation.scale_tril))
-        )
+        matrix, tril = widen(self._observation_matrix), widen(self._observation.scale_tril)
+        if has_gaps:
+            is_seen = ~value.isnan()
+            residual = (widen(value.where(is_seen, 0)) - widen(self._observation.mean)) * is_seen
+            steps = moves.then(observe_some(matrix, residual, tril, is_seen))
+        else:
+            steps = moves.then(observe(matrix, widen(value) - widen(self._observation.mean), tril))
         steps = Span(
             *(field.expand(broadcast_shape(field.shape, (count, 1, 1))) for field in steps)
         )
         mean, tril = widen(self._initial.mean), widen(self._initial.scale_tril)
         return move(mean.new_zeros(tril.shape[-2:]), mean.unsqueeze(-2), tril.unsqueeze(-3)), steps
 
-    def _whole_span(self, value: Tensor) -> Span:
-        whole, steps = self._spans(value)
+    def _whole_span(self, value: Tensor, has_gaps: bool = True) -> Span:
+        whole, steps = self._spans(value, has_gaps)
         count = value.shape[-2]
         while count:
             if count % 2:
@@ -264,7 +266,13 @@ class GaussianHMM(_HiddenMarkovModel):
 
     def log_prob(self, value: Tensor) -> Tensor:
         dtype = torch.promote_types(value.dtype, self._transition_matrix.dtype)
-        return self._whole_span(value).constant[..., 0, 0, 0].to(dtype)
+        if self._validate_args and not self._skips_gaps:
+            check_value(self, value, constraints.real)
+        return self._whole_span(value, self._skips_gaps).constant[..., 0, 0, 0].to(dtype)
+
+    def skipping_gaps(self) -> Self:
+        """A copy whose ``log_prob`` takes NaN for a missing reading, as ``missing="skip"`` asks."""
+        return self._rebuilt(self._batch_shape, None, **vars(self) | {"_skips_gaps": True})
 
     def filter(self, value: Tensor) -> MultivariateNormal:
         """Returns the posterior of the last state, given the series ``value``."""

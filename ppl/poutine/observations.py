@@ -177,6 +177,9 @@ def skip_missing(site: dict[str, Any]) -> None:
     fn, value = site["fn"], site["value"]
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return
+    if hasattr(fn, "skipping_gaps"):  # It can integrate out a part of its event.
+        site["fn"] = fn.skipping_gaps()
+        return
     base = fn
     while isinstance(base, Independent | dist.MaskedDistribution):
         base = base.base_dist

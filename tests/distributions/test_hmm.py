@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy import linalg, special, stats
 
+import ppl
 import ppl.distributions as dist
 
 
@@ -137,3 +138,32 @@ def test_gaussian_hmm_gradient():
         return dist.GaussianHMM(unit, matrix, unit, matrix.T, unit).log_prob(data)
 
     assert torch.autograd.gradcheck(log_prob, torch.randn(2, 2).double().requires_grad_())
+
+
+def test_gaussian_hmm_skips_missing_readings_and_compiles_whole():
+    noise, y = torch.tensor([[1.0, 0.5], [0.5, 2.0]]), torch.randn(5, 2)
+    y[1], y[3, 0] = torch.nan, torch.nan
+
+    def log_density(scale, y):
+        step = dist.Normal(torch.zeros(1), scale).to_event(1)
+        fn = dist.GaussianHMM(
+            step,
+            torch.eye(1),
+            step,
+            torch.ones(1, 2),
+            dist.MultivariateNormal(torch.ones(2), noise),
+        )
+        with ppl.poutine.trace() as tracer:
+            ppl.sample("y", fn, obs=y, missing="skip")
+        return tracer.trace.log_prob_sum()
+
+    times, seen = torch.arange(2.0, 7), ~y.isnan().flatten()
+    joint = torch.kron(torch.minimum(times[:, None], times) / 4, torch.ones(2, 2)) + torch.kron(
+        torch.eye(5), noise
+    )
+    expected = torch.distributions.MultivariateNormal(torch.ones(7), joint[seen][:, seen]).log_prob(
+        y.flatten()[seen]
+    )
+    torch.testing.assert_close(
+        ppl.compiler.jit(log_density, strict=True)(torch.tensor(0.5), y), expected
+    )

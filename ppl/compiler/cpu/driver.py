@@ -12,7 +12,8 @@ A program is data: arrays of 64-bit words that this fixed code walks.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
@@ -20,8 +21,10 @@ from typing import NamedTuple
 import torch
 
 from ppl.compiler.llvm.builder import I64, Function, Module, Reg, Var
-from ppl.compiler.llvm.engine import MachineCode
+from ppl.compiler.llvm.engine import MachineCode, is_x86
 from ppl.compiler.llvm.words import records
+
+_FLUSH_TO_ZERO = 1 << 15
 
 
 class Plan(IntEnum):
@@ -37,6 +40,7 @@ class Plan(IntEnum):
     MOVING_PATCHES = 7
     COPIES = 8
     END = 9
+    FLUSHES = 10  # Whether results below the smallest normal float become 0.
 
 
 class Failure(IntEnum):
@@ -55,6 +59,7 @@ class Tiles(IntEnum):
     FIRST_TASK = 3
     END_OF_TASKS = 4
     NEXT = 5  # The first tile that no thread has taken.
+    FLUSHES = 6  # As on the calling thread.
 
 
 class Driver(NamedTuple):
@@ -68,6 +73,23 @@ class Driver(NamedTuple):
     advance_address: int
     run_tiles: int
     code: MachineCode
+
+
+@contextmanager
+def _flushing(is_wanted: Reg | None, function: Function) -> Iterator[Reg]:
+    """Flushes subnormal results in a block, since x86 takes a hundred times as long over them.
+
+    It yields whether they are flushed, which a caller may have asked for already.
+    """
+    if not is_x86():
+        yield function.constant(0)
+        return
+    cell = function.scratch()
+    old = function.float_mode(cell)
+    new = old if is_wanted is None else old | is_wanted * _FLUSH_TO_ZERO
+    function.float_mode(cell, new)
+    yield (new & _FLUSH_TO_ZERO).ne(0).cast(I64)
+    function.float_mode(cell, old)
 
 
 def _patch(start: Reg, stop: Reg, step: Reg) -> None:
@@ -105,7 +127,8 @@ def _write_advance(module: Module) -> str:
         _patch(end.value, copies.value, zero)
         done.value, task.value, failed.value = zero, prologue.value, zero
     request = Var(zero)
-    with function.repeat(done, task, failed, request) as again:
+    flushes = function.load(plan, Plan.FLUSHES)
+    with _flushing(flushes, function), function.repeat(done, task, failed, request) as again:
         is_task, running = task.value < end.value, Var(task.value.ne(0))
         with function.when(~is_task, done, task, running):
             done.value = done.value + failed.value.eq(0).cast(I64)
@@ -133,7 +156,7 @@ def _write_run_tiles(module: Module) -> str:
     count = worker.load(table, Tiles.COUNT)
     # Threads take tiles as they go, whatever range they were dealt, so none waits for a slow one.
     share = (count >> 5) + 1
-    with worker.repeat() as again:
+    with _flushing(worker.load(table, Tiles.FLUSHES), worker), worker.repeat() as again:
         start = worker.fetch_and_add(share, table, Tiles.NEXT)
         again.value = start < count
         with (
@@ -150,6 +173,8 @@ def _write_run_tiles(module: Module) -> str:
     table, zero = function.parameters[0], function.constant(0)
     count, pool = function.load(table, Tiles.COUNT), function.load(table, Tiles.PARALLEL_FOR)
     work = function.address_of(worker_name)
+    with _flushing(None, function) as flushes:
+        function.store(flushes, table, Tiles.FLUSHES)
     for word in (Tiles.FAILED, Tiles.NEXT):
         function.store(zero, table, word)
     with function.when(pool.eq(0)):

@@ -99,6 +99,10 @@ class Program:
         self._plan[Plan.RESUME], self._plan[Plan.FAILED] = self._plan[Plan.BODY], 0
         return self.run(1)
 
+    def flush_subnormals(self) -> None:
+        """Lets results below the smallest normal float be 0, which spares x86 its slow path."""
+        self._plan[Plan.FLUSHES] = 1
+
     def stay_on_one_thread(self) -> None:
         """Keeps large loops off torch's thread pool."""
         for header in self._tile_headers:
@@ -231,5 +235,5 @@ class Program:
             content += section
             ends.append(len(content))
         start = ctypes.addressof(allocate(content))
-        self._plan = words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends])
+        self._plan = words([0] * Plan.PROLOGUE + [start + 8 * end for end in ends] + [0])
         self.plan_address = ctypes.addressof(self._plan)

@@ -359,6 +359,25 @@ class Function:
         self._declare("llvm.prefetch.p0", "void", args)
         self.lines.append(f"call void @llvm.prefetch.p0({', '.join(args)})")
 
+    def float_mode(self, cell: Reg, new: Reg | None = None) -> Reg:
+        """Reads x86's floating-point controls, and may set them. ``cell`` is a word of scratch."""
+
+        def call(name: str) -> None:
+            self._declare(f"llvm.x86.sse.{name}", "void", [pointer := self._pointer(cell)])
+            self.lines.append(f"call void @llvm.x86.sse.{name}({pointer})")
+
+        call("stmxcsr")
+        old = self.load(cell, 0, torch.int32).cast(I64)
+        if new is not None:
+            self.store(new, cell)
+            call("ldmxcsr")
+        return old
+
+    def scratch(self) -> Reg:
+        """The address of a word on the stack. It must be asked for outside any loop."""
+        self.lines.append(f"{(name := self._fresh('%cell'))} = alloca i64")
+        return self.value(f"ptrtoint ptr {name} to i64", I64, 1)
+
     def _start(self, block: str) -> None:
         self.lines.append(f"{block}:")
         self._block = block

@@ -34,6 +34,10 @@ def vector_bytes() -> int:
     return 64 if "+avx512f" in _host()[1] else 32
 
 
+def is_x86() -> bool:
+    return llvm.get_process_triple().startswith("x86_64")
+
+
 def new_context() -> llvm.ContextRef:
     """A context whose pointers have no element type."""
     if _LLVM > 15:

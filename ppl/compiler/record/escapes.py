@@ -1,6 +1,7 @@
 """The ways in which a tensor's contents reach Python or C++ without an operator running."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -27,6 +28,7 @@ _SPLITTERS = frozenset(
     {"tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"}
     | {"_pack_padded_sequence", "_pad_packed_sequence"}
 )
+_NOTHING = nullcontext()
 _RUNS_USER_CODE = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
@@ -64,7 +66,9 @@ class EscapeWatch(TorchFunctionMode):
         for tensor in _read_by(name, [*args, *kwargs.values()]):
             recorder.note_read(tensor, shares_memory=name in _SHARES_MEMORY)
         taped = len(recorder.tape.entries)
-        result = function(*args, **kwargs)
+        # Torch's fused LSTM keeps its state in an opaque buffer. Without it, the steps are plain.
+        with torch.backends.mkldnn.flags(False, None, None, None) if name == "lstm" else _NOTHING:
+            result = function(*args, **kwargs)
         if name in _SCALAR_READS and len(recorder.tape.entries) == taped:
             recorder.note_read(args[0])
         if name == "_pad_packed_sequence":  # Its lengths follow from the sizes that it read.

@@ -24,6 +24,7 @@ class Context(Protocol):
     """What a rule may ask of the lowering that runs it."""
 
     result: Ref  # The first tensor that the operator gave when it was recorded.
+    entry: Any  # The operation on the tape.
     recorded: Any  # All that it gave, with None for a result that it left out.
     is_in_place: bool  # Whether that tensor was given, by ``out=`` or as the first argument.
 

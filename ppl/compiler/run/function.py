@@ -202,7 +202,7 @@ class CompiledFunction(Opaque, ABC):
         """Has each program compared with a new recording before it is next used."""
         for variant in (variant for variants in self._cache.values() for variant in variants):
             audits = variant.audits
-            is_dear = audits.operators + len(variant.tape.entries) > _OPERATORS_TO_VERIFY
+            is_dear = audits.operators + variant.effort > _OPERATORS_TO_VERIFY
             if variant.doubt or self._distrust or not is_dear:
                 audits.due, audits.is_for_entry = 0, True
 
@@ -327,7 +327,7 @@ class CompiledFunction(Opaque, ABC):
         if audits.due > 0:
             return True
         finding = audit(self.function, self._arguments(call), call.snapshot, variant.tape)
-        audits.operators += len(variant.tape.entries) * audits.is_for_entry
+        audits.operators += variant.effort * audits.is_for_entry
         if finding.is_current:
             audits.passed()
         if finding.is_current is not False:

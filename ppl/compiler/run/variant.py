@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl.compiler.cpu.program import Program
+from ppl.compiler.cpu.repeat import LOOP, LoopBody
 from ppl.compiler.errors import CompileError
 from ppl.compiler.ir.tape import Reachable, Ref, substitute
 from ppl.compiler.lower import KEY, lower
@@ -18,6 +19,7 @@ from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import bump_versions, tree_unflatten
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 10_000
+_ENTRIES_PER_OPERATOR, _RUNS_OF_A_BODY = 5000, 3
 
 
 class Audits:
@@ -48,6 +50,12 @@ class Variant:
         #: Why a snapshot might miss a change that this program depends on.
         self.doubt: Doubt | None = None
         self.audits = Audits()
+        #: What a recording costs, in small operators.
+        self.effort = (
+            len(tape.entries) + sum(x.size for x in tape.storages) // _ENTRIES_PER_OPERATOR
+        )
+        loops = (LoopBody.known[x.args[1]] for x in tape.entries if x.op is LOOP)
+        self.effort += _RUNS_OF_A_BODY * sum(len(body.tape.entries) for body in loops)
         self._anchors = snapshot.anchors, recorder.unlisted
         sources = {id(region.storage): region.source for region in snapshot.regions}
         self.feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
@@ -55,6 +63,8 @@ class Variant:
         lowered = lower(tape, frozenset(self.feeds))
         self.random_reads, self.is_random = lowered.random_reads, KEY in lowered.inputs
         self.program = Program(lowered, [KEY, *self.feeds], hoist)
+        if hoist:  # That is a fit or a sampler, whose moments and chances dwindle towards 0.
+            self.program.flush_subnormals()
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
         self._written = {source for source, storage in used.items() if storage.written}
         changed = [at for at, source in enumerate(snapshot.sources) if source in self._written]
