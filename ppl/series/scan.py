@@ -5,6 +5,7 @@ outwards through the handlers, which may give them values. Then the loop runs, a
 travel back.
 """
 
+from ppl.compiler.torch_internals import modes_set_aside
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -58,6 +59,11 @@ def scan(
     check_count("The length of a scan", sizes[0], 1)
     start = Nest(init)
     return _Scan(Body(f), start.holding(start.tensors), inputs, int(sizes[0]), reverse).run()
+
+
+def _generator_state() -> bytes:
+    with modes_set_aside():  # A recording must not take it for data.
+        return torch.get_rng_state().numpy().tobytes()
 
 
 class _Scan:
@@ -244,9 +250,9 @@ class _Scan:
         self, step: Callable[..., list[Tensor]], tensors: list[Tensor], steps: list[Stepped]
     ) -> list[Tensor]:
         steps.clear()
-        state, columns = torch.get_rng_state(), [x.unbind() for x in tensors]
+        state, columns = _generator_state(), [x.unbind() for x in tensors]
         results = [step([column[t] for column in columns]) for t in range(self.length)]
-        if not torch.equal(state, torch.get_rng_state()):
+        if state != _generator_state():
             raise ValueError(
                 "The body of a scan with sites draws random numbers outside them, as dropout does. "
                 "Draw them with ppl.sample, or before the scan and pass them in xs."

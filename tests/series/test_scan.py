@@ -180,6 +180,11 @@ def test_autoguide(particles):
     assert_close(z.std(0), covariance.diagonal().sqrt(), atol=0, rtol=0.15)
 
 
+def test_short_scan_is_unrolled_by_the_compiler():
+    svi = SVI(walk, AutoNormal(walk), ppl.optim.Adam(lr=0.01), Trace_ELBO())
+    assert svi.run(5, torch.ones(3), compile=True, progress_bar=False).compiled
+
+
 def test_guide_that_is_a_scan_draws_natively_with_gradients(never_in_python):
     def chain(decay):
         def step(z, _):

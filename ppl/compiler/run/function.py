@@ -34,7 +34,7 @@ _MAX_SIGNATURES = 64
 _MAX_BRANCHES = 8
 _MAX_REVISIONS = 4  # Of the snapshot, for one program.
 # Runs stop verifying a program about which there is no doubt once they have recorded so much.
-_OPERATORS_TO_VERIFY = 5000
+_OPERATORS_TO_VERIFY = 2500
 _DEBUGGED = "a debugger or another tracer is following its lines"
 _TOO_FEW = f"compiling does not pay until a call has come {COST} times with the same shapes"
 _UNSETTLED = (
