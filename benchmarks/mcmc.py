@@ -138,7 +138,7 @@ def measure(engine: str, name: str, seed: int, path: str) -> dict[str, float]:
     if engine == "ppl":  # Like the others' figure, this one is to leave diagnostics out.
         from ppl.infer import MCMC
 
-        MCMC._warn = lambda self: None
+        MCMC._warn = lambda self, run: None
     (short, _, few), (long, _, many) = timed(sample, 1, DRAWS), timed(sample, 1, LONG)
     return {"seconds": seconds, "gradient": (long - short) / (many - few)}
 

@@ -23,6 +23,7 @@ from ppl.primitives import (
     subsample,
     validation_enabled,
 )
+from ppl.standin import replace_pyro
 from ppl.util import set_rng_seed
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ __all__ = [
     "prior",
     "random_module",
     "render_model",
+    "replace_pyro",
     "sample",
     "scan",
     "set_rng_seed",

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "ppl"
 LAYERS = {
     "ppl": [
         "aliases",
-        "absent",
+        "absent standin",
         "ambient",
         "settings",
         "util",
@@ -27,7 +27,7 @@ LAYERS = {
         "optim",
         "infer",
         "workflow",
-        "contrib",
+        "contrib __main__",
     ],
     "ppl.compiler": [
         "errors torch_internals",

@@ -262,6 +262,8 @@ class _Lowering:
                 return None
             if answer is NotImplemented:
                 return None
+            if first and isinstance(answer, int | float):  # Under vmap, torch casts bare numbers.
+                answer = constant(answer, first[0].dtype)
             values += collect(answer, Value)
         return values
 

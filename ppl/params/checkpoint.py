@@ -102,7 +102,8 @@ def _why_unreadable(start: bytes) -> str:
     if start.startswith(_PICKLE_PREFIXES):
         return (
             "it is not a ppl checkpoint but looks like a file from torch.save() or Pyro, and ppl "
-            "never unpickles. If you trust it, read it with torch.load()."
+            "never unpickles code. ppl.get_param_store().load() reads Pyro's parameters; read "
+            "anything else with torch.load(), if you trust it."
         )
     return "it is not a ppl checkpoint. Pass a file that one of ppl's save() methods wrote."
 

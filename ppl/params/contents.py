@@ -1,5 +1,6 @@
 """The tables inside a parameter store, and when a value may take the place of another."""
 
+import re
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -34,13 +35,16 @@ class Contents:
     buffers: dict[str, tuple[weakref.ref[nn.Module], str]] = field(default_factory=dict)
     loaded_buffers: dict[str, Tensor] = field(default_factory=dict)  # Their module has not run.
     unplaced: set[str] = field(default_factory=set)  # Read from a file, and not declared since.
+    pyro_owners: set[str] = field(default_factory=set)  # The modules whose values Pyro fitted.
 
     def shared_tables(self) -> list[object]:
         """Tells the compiler not to take back what is added here: another thread may do that."""
         return list(vars(self).values())
 
     def put(self, name: str, entry: StoredParam) -> None:
-        if name in self.entries and self.entries[name].leaf is not entry.leaf:
+        if name not in self.entries:
+            check_carried(name, self.pyro_owners)
+        elif self.entries[name].leaf is not entry.leaf:
             self.forget_leaf(name)
         self.entries[name] = entry
         self.unplaced.discard(name)
@@ -59,6 +63,22 @@ class Contents:
             for name, (owner, key) in list(self.buffers.items())
             if (module := owner()) is not None and (buffer := module._buffers.get(key)) is not None
         }
+
+
+def owner_of(name: str) -> str:
+    """The outermost module in a parameter's name, or an empty string."""
+    owner, *rest = re.split(r"\.|\$\$\$", name)
+    return owner if rest else ""
+
+
+def check_carried(missing: str, pyro_owners: set[str]) -> None:
+    """Raises if a module that Pyro has fitted would start one of its parameters afresh."""
+    if pyro_owners and (owner := owner_of(missing)) in pyro_owners:
+        raise ValueError(
+            f"The fit from Pyro has values for {owner!r}, but none for its parameter {missing!r}. "
+            "Either the model has changed, or this is a flow, which ppl builds from other "
+            "parameters. Call ppl.clear_param_store() and fit it again."
+        )
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

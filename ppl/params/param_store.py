@@ -16,6 +16,7 @@ from ppl.ambient import PROCESS, SCOPED_STORE, current_store
 from ppl.params import checkpoint
 from ppl.params.contents import Contents, StoredParam, overwrite
 from ppl.params.declarations import DECLARED, check_declaration, first_start
+from ppl.params.from_pyro import read_pyro_state
 from ppl.params.names import (
     module_from_param_with_module_name,
     normalize_param_name,
@@ -164,6 +165,8 @@ class ParamStoreDict(ModuleRegistry):
         """
         initial, contents = init_constrained_value, self._contents
         entry = contents.entries.get(name)
+        if isinstance(constraint, dict):  # It comes from get_state().
+            constraint = decode_constraint(constraint)
         if entry is None:
             self._create(name, initial, constraint)
             return self[name]
@@ -216,11 +219,13 @@ class ParamStoreDict(ModuleRegistry):
     def load(
         self, filename: str | os.PathLike[str], map_location: torch.device | str | None = None
     ) -> None:
-        """Reads a checkpoint file into :meth:`set_state`.
+        """Reads a checkpoint file, or one that Pyro's store saved, into :meth:`set_state`.
 
         Live parameters stay on their device; new ones go to ``map_location`` or, without it, to
         the device and dtype of the initial value that next declares them.
         """
+        if (state := read_pyro_state(filename)) is not None:
+            return self.set_loaded_state(state, map_location)
         tensors, metadata = checkpoint.read_checkpoint(filename)
         if "store" not in metadata:
             raise ValueError(f"Cannot load {os.fspath(filename)!r}: it holds no parameter store.")

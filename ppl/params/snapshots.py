@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
-from ppl.params.contents import Contents, StoredParam, check_fit, check_shape, overwrite
-from ppl.params.state import State, decode_constraint, encode_constraint
+from ppl.params.contents import (
+    Contents,
+    StoredParam,
+    check_carried,
+    check_fit,
+    check_shape,
+    overwrite,
+    owner_of,
+)
+from ppl.params.state import Described, State, decode_constraint, encode_constraint
 
 
 def live_state(contents: Contents) -> State:
@@ -16,7 +24,7 @@ def live_state(contents: Contents) -> State:
     entries = dict(contents.entries)
     state: State = {
         "params": {name: entry.leaf for name, entry in entries.items()},
-        "constraints": {name: encode_constraint(e.constraint) for name, e in entries.items()},
+        "constraints": {n: Described(encode_constraint(e.constraint)) for n, e in entries.items()},
     }
     if buffers := contents.loaded_buffers | contents.live_buffers():
         state["buffers"] = buffers
@@ -39,7 +47,7 @@ def parse_state(contents: Contents, state: Mapping[str, Any]) -> dict[str, Store
     incoming = {}
     for name, value in state["params"].items():
         try:
-            constraint = decode_constraint(state["constraints"][name])
+            constraint = decode_constraint(encode_constraint(state["constraints"][name]))
             if not (isinstance(value, Tensor) and isinstance(constraint, Constraint)):
                 raise ValueError("it needs a tensor and a constraint")
             if not (value.is_floating_point() or value.is_complex()):
@@ -54,15 +62,27 @@ def parse_state(contents: Contents, state: Mapping[str, Any]) -> dict[str, Store
     return incoming
 
 
+def _is_pyros(state: Mapping[str, Any]) -> bool:
+    """Pyro hands out its live leaves and constraints, where we give copies and descriptions."""
+    is_described = any(isinstance(x, dict) for x in state["constraints"].values())
+    return not is_described and all(x.requires_grad for x in state["params"].values())
+
+
 def install_state(contents: Contents, state: Mapping[str, Any]) -> None:
     """Loads all of ``state`` or none of it."""
-    for name, (value, constraint, _) in parse_state(contents, state).items():
+    incoming = parse_state(contents, state)
+    owners = set(map(owner_of, incoming)) - {""} if _is_pyros(state) else set()
+    for name in sorted(contents.entries.keys() - incoming.keys()):
+        check_carried(name, owners)
+    contents.pyro_owners.difference_update(map(owner_of, incoming))
+    for name, (value, constraint, _) in incoming.items():
         if (live := contents.entries.get(name)) is not None:
             overwrite(live.leaf, value)
             if live.owner is not None and live.owner() is None:  # It is for the next module.
                 contents.put(name, live._replace(owner=None))
         else:
             contents.put(name, StoredParam(value.detach().clone().requires_grad_(), constraint))
+    contents.pyro_owners.update(owners)
     live_buffers = contents.live_buffers()
     for name, value in state.get("buffers", {}).items():
         if name in live_buffers:

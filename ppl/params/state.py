@@ -1,22 +1,48 @@
 """The store's state as plain data: what ``torch.load`` accepts by default, and a file holds."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import biject_to, constraints, transform_to
 from torch.distributions.constraints import Constraint
+
+from ppl.params.from_pyro import twin_of
 
 State = dict[str, dict[str, Any]]
 
 
+class Described(dict[str, Any], Constraint):
+    """An encoded constraint that serves as the constraint itself, and is saved as plain data."""
+
+    is_discrete = property(lambda self: decode_constraint(self).is_discrete)
+    event_dim = property(lambda self: decode_constraint(self).event_dim)
+
+    def check(self, value: Tensor) -> Tensor:
+        return decode_constraint(self).check(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Described":
+        return Described(encode_constraint(self))
+
+
+transform_to.register(Described, lambda x: transform_to(decode_constraint(x)))
+biject_to.register(Described, lambda x: biject_to(decode_constraint(x)))
+
+
 def encode_constraint(value: Any, device: torch.device | str | None = None) -> Any:
     """Describes a constraint by its class name and fields: dicts, lists, numbers and tensors."""
+    if isinstance(value, Described):
+        value = decode_constraint(value)
     if isinstance(value, Constraint):
         fields = {key: encode_constraint(field, device) for key, field in vars(value).items()}
-        return {"class": _class_name(type(value)), "fields": fields}
+        kind = twin_of(_class_name(type(value))) or type(value)
+        return {"class": _class_name(kind), "fields": fields}
     if isinstance(value, list | tuple):
         return [encode_constraint(item, device) for item in value]
     if isinstance(value, Tensor):

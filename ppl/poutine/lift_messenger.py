@@ -3,9 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
+from ppl.distributions import Delta
 from ppl.poutine.broadcast_messenger import BroadcastMessenger
-from ppl.poutine.runtime import Message
+from ppl.poutine.runtime import Message, evaluate
 from ppl.poutine.substitute_messenger import ByParamNameMessenger
+from ppl.poutine.trace_messenger import TraceMessenger
 
 
 class LiftMessenger(ByParamNameMessenger):
@@ -44,3 +48,17 @@ class LiftMessenger(ByParamNameMessenger):
         first = self._lifted.setdefault(msg["name"], msg)
         if first is not msg:
             msg.update(value=first["value"], is_observed=True, stop=True)
+        elif msg["stop"] and isinstance(self.prior, Mapping):
+            _record_result(msg)
+
+
+def _record_result(msg: Message) -> None:
+    """Makes a deterministic site of a function's result, unless a site inside it has its name."""
+    with TraceMessenger() as inner:
+        value = evaluate(msg["fn"], msg["args"], msg["kwargs"])
+    msg.update(value=value, done=True)
+    if isinstance(value, Tensor) and msg["name"] not in inner.trace:
+        fn = Delta(value, event_dim=value.dim(), validate_args=False).mask(False)
+        infer = {**msg["infer"], "_deterministic": True}
+        msg.update(fn=fn, args=(), kwargs={}, infer=infer, is_observed=True, stop=False)
+        BroadcastMessenger._pyro_sample(msg)

@@ -16,6 +16,7 @@ __all__ = [
     "InferDict",
     "Message",
     "NonlocalExit",
+    "active_handlers",
     "am_i_wrapped",
     "apply_stack",
     "default_process_message",
@@ -99,6 +100,11 @@ def send_back(msg: Message, reached: tuple[Any, ...]) -> None:
         handler._postprocess_message(msg)
     if msg["continuation"] is not None:
         msg["continuation"](msg)
+
+
+def active_handlers() -> tuple[Any, ...]:
+    """The messengers that a site would now meet in this thread, innermost first."""
+    return HANDLER_STACK.get()
 
 
 def am_i_wrapped() -> bool:

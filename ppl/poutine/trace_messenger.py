@@ -91,7 +91,7 @@ class TraceHandler(Handled):
     msngr: TraceMessenger
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._record(args, kwargs).nodes["_RETURN"]["value"]
+        return self._record(args, kwargs)[1]
 
     @property
     def trace(self) -> Trace:
@@ -100,27 +100,29 @@ class TraceHandler(Handled):
 
     def get_trace(self, /, *args: Any, **kwargs: Any) -> Trace:
         """Runs the function and returns its trace."""
-        return self._record(args, kwargs).copy()
+        return self._record(args, kwargs)[0].copy()
 
-    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any]:
         stack = HANDLER_STACK.get()
         # Threads may share this handler. A subclass is entered itself, as its owner reads it later.
         recorder = copy.copy(self.msngr) if type(self.msngr) is TraceMessenger else self.msngr
         try:
             with recorder:
                 self.msngr.trace = recorder.trace
-                recorder.trace.add_node(
-                    "_INPUT", name="_INPUT", type="args", args=args, kwargs=kwargs
-                )
+                if not recorder.param_only:
+                    recorder.trace.add_node(
+                        "_INPUT", name="_INPUT", type="args", args=args, kwargs=kwargs
+                    )
                 result = self.fn(*args, **kwargs)
-                recorder.trace.add_node("_RETURN", name="_RETURN", type="return", value=result)
+                if not recorder.param_only:
+                    recorder.trace.add_node("_RETURN", name="_RETURN", type="return", value=result)
         except BaseException as error:
             HANDLER_STACK.set(stack)
             explain_failure(error, recorder.trace)
             raise
         finally:
             self.msngr.trace = recorder.trace
-        return recorder.trace
+        return recorder.trace, result
 
 
 def explain_failure(error: BaseException, trace: Trace) -> None:

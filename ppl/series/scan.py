@@ -5,7 +5,6 @@ outwards through the handlers, which may give them values. Then the loop runs, a
 travel back.
 """
 
-from ppl.compiler.torch_internals import modes_set_aside
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,7 @@ from ppl import primitives, settings
 from ppl.ambient import HANDLER_STACK
 from ppl.common.messages import check_count
 from ppl.compiler.run.recurrence import LONG_LOOP, Nest, recur
+from ppl.compiler.torch_internals import modes_set_aside
 from ppl.distributions.shapes import pad_rightmost
 from ppl.distributions.steps import Steps, TimeAxis, varying_tensors
 from ppl.ops.batching import all_at_once

@@ -19,12 +19,11 @@ from ppl.infer.density.transport import fit_transport
 from ppl.infer.posterior.structure import (
     Model,
     Structure,
-    for_each_draw,
     trace_at,
     value_sites,
     with_discrete_posterior,
 )
-from ppl.infer.tracing.draws import Values
+from ppl.infer.tracing.draws import Values, map_draws
 from ppl.optim import PyroOptim
 from ppl.params.param_store import normalize_param_name
 from ppl.workflow.density import Coordinates, Density
@@ -283,10 +282,7 @@ class Approximation:
 
     def sample(self, count: int, names: Sequence[str]) -> Values:
         if self.coordinates.is_plain and self.mixture is None:
-            size = self.work(names)
-            return for_each_draw(
-                lambda _: self.complete(self.guide_values(), names), {}, count, size
-            )
+            return map_draws(lambda _: self.complete(self.guide_values(), names), {}, count)
         assert isinstance(self.guide, WhitenedNormal)
         mixture = self.mixture
         return self.sites_at(
@@ -299,10 +295,4 @@ class Approximation:
         latents, complete = self.density.sites_at(positions), partial(self.complete, names=names)
         if latents.keys() >= set(names):
             return {name: latents[name] for name in names}
-        return for_each_draw(complete, latents, len(positions), self.work(names))
-
-    def work(self, names: Sequence[str]) -> int:
-        """The number of entries that one draw of the named sites touches."""
-        structure = self.problem.structure
-        is_direct = self.choices.guide is None and set(names) <= set(structure.names("latent"))
-        return structure.size("latent") if is_direct else structure.size()
+        return map_draws(complete, latents, len(positions))

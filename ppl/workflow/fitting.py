@@ -15,6 +15,7 @@ from ppl.infer.posterior.engines import from_file
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
+from ppl.poutine.frames import naming_unconverted
 from ppl.poutine.messenger import unwrap
 from ppl.poutine.seed_messenger import SeedMessenger
 from ppl.util import user_stacklevel
@@ -82,16 +83,8 @@ def fit(
     budget = _budget(_UNSET if "nuts_budget" in kwargs else nuts_budget)
     spare = fresh_guide(guide) if restarts else None
     best = Session(model, choices, Workspace(seed), method, budget)
-    try:
+    with naming_unconverted(model, args, kwargs):
         has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
-    except (TypeError, RuntimeError) as error:
-        if arrays := [x for x in (*args, *kwargs.values()) if _is_foreign_array(x)]:
-            error.add_note(
-                f"The model was given a {type(arrays[0]).__name__}. NumPy and pandas data serve as "
-                "obs= and labels=, but arithmetic with a latent needs a tensor: pass "
-                "torch.tensor(np.asarray(x), dtype=torch.float32)."
-            )
-        raise
     if not has_searched:
         for _ in range(1, restarts or 1):
             workspace = Workspace(None if seed is None else best.workspace.next_seed())
@@ -168,11 +161,6 @@ def load(
     session = Session(model, choices, workspace, record.method, record.nuts_budget)
     session.record = record
     return Fit(session)
-
-
-def _is_foreign_array(value: object) -> bool:
-    kind = getattr(getattr(value, "dtype", None), "kind", None)  # A tensor's dtype has none.
-    return kind in ("f", "i", "b") and getattr(value, "ndim", 0) > 0
 
 
 def _check_model(model: object) -> None:

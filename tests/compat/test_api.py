@@ -13,7 +13,7 @@ import ppl.distributions as dist
 from ppl import poutine
 from ppl.infer import autoguide, mcmc
 
-LINES = (Path(__file__).parent / "api.txt").read_text().splitlines()
+LINES = Path(__file__).with_name("api.txt").read_text().splitlines()
 ENTRIES = [line for line in LINES if not line.startswith("#")]
 DATA = torch.tensor([1.0, 2.0, 3.0])
 

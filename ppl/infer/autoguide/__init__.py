@@ -22,6 +22,7 @@ from ppl.infer.autoguide.guides import (
     AutoNormal,
     AutoNormalizingFlow,
 )
+from ppl.infer.autoguide.sparse import AutoSparseNormal
 from ppl.infer.autoguide.utils import mean_field_entropy
 from ppl.infer.density.initialization import (
     init_to_feasible,
@@ -51,6 +52,7 @@ __all__ = [
     "AutoNormalMessenger",
     "AutoNormalizingFlow",
     "AutoRegressiveMessenger",
+    "AutoSparseNormal",
     "init_to_feasible",
     "init_to_generated",
     "init_to_mean",

@@ -4,13 +4,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ppl.distributions import constraints
 from ppl.distributions.transforms import Transform
+from ppl.infer.density.hierarchy import find_pulls
 from ppl.infer.density.initialization import InitFn
 from ppl.infer.density.log_density import ModelDensity, Params
+from ppl.infer.density.search import find_modes
 from ppl.infer.density.start import split_by_chain, start_model, start_potential
+from ppl.infer.density.surface import Surface
 
 Transforms = Mapping[str, Transform]
 
@@ -64,6 +68,21 @@ def model_problem(
     starts = [
         start_model(density, strategy, given[i] if given else None) for i in range(num_chains)
     ]
+    return _posed(density, starts)
+
+
+def recentred(problem: Posed, compile: bool) -> Posed:
+    """A model's problem with its hierarchical sites standardised: see centring.py."""
+    density = problem.log_density
+    assert isinstance(density, ModelDensity)
+    surface = Surface(density, problem.starts[0], compile)
+    with torch.no_grad():
+        modes = find_modes(surface)
+        density = density.with_pulls(find_pulls(surface, modes[0]) if modes else {})
+    return _posed(density, [density.standardise(start) for start in problem.starts])
+
+
+def _posed(density: ModelDensity, starts: list[dict[str, Tensor]]) -> Posed:
     transforms = {
         name: _MovingTransform(name, density)
         if density.moves(name)

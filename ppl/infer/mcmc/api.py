@@ -126,7 +126,7 @@ class MCMC:
         if self._distributed and (shares := ranks.gather(self._outcomes)) is not None:
             self._outcomes = dict(sorted(pair for x in shares for pair in (x or {}).items()))
         if rank == 0 and self.num_samples:
-            self._warn()
+            self._warn(run if isinstance(run, HamiltonianRun) else None)
             if isinstance(run, HamiltonianRun) and self.save_params is None:
                 run.check_accuracy(self.get_samples())
 
@@ -229,10 +229,12 @@ class MCMC:
             self._site_diagnostics = util.diagnostics(self.get_samples(group_by_chain=True))
         return self._site_diagnostics
 
-    def _warn(self) -> None:
+    def _warn(self, run: HamiltonianRun | None) -> None:
         stats = self.get_sample_stats(group_by_chain=True)
         samples = self.get_samples(group_by_chain=True)
-        problems = list(checks.transition_problems(stats)) if stats else []
+        remedy = run.remedy() if run and stats["diverging"].any() else ""
+        problems = list(checks.transition_problems(stats, remedy)) if stats else []
+        problems += run.missed_modes() if run else ()
         problems += checks.mixing_problems(samples, self._diagnose_sites())
         if problems and stats:
             problems += checks.rounding_problems(samples, stats["lp"])

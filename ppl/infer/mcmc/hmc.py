@@ -17,6 +17,7 @@ from ppl.infer.density.problem import (
     Transforms,
     model_problem,
     potential_problem,
+    recentred,
     without_placeholders,
 )
 from ppl.infer.density.space import FlatSpace
@@ -50,7 +51,11 @@ class HMC(MCMCKernel):
     :param jit_compile: None and True compile the gradient if that is possible, and True warns if
         it is not. False never compiles.
     :param jit_options: has no effect, like ``ignore_jit_warnings``.
+    :param recentre: chooses the centring of each hierarchical site, entry by entry, as
+        ``ppl.fit`` does. The draws are still of the model's own sites.
     """
+
+    _recentres = False
 
     def __init__(
         self,
@@ -72,12 +77,14 @@ class HMC(MCMCKernel):
         *,
         min_stepsize: float = 1e-10,
         max_stepsize: float = 1e10,
+        recentre: bool = False,
     ) -> None:
         if (model is None) == (potential_fn is None) or not callable(
             potential_fn if model is None else model
         ):
             raise ValueError(f"{type(self).__name__} needs one function: model or potential_fn.")
         _check_between("step_size", step_size)
+        self._recentres = recentre
         _check_between("target_accept_prob", target_accept_prob, 1)
         _check_between("min_stepsize", min_stepsize, max_stepsize)
         if num_steps is not None:
@@ -187,10 +194,14 @@ class HMC(MCMCKernel):
         transforms = self._given_transforms if transforms is None else transforms
         is_uniform = initial_params is None and self._strategy is init_to_uniform
         self._tuning = replace(self._tuning, redraws_start=is_uniform)
+        if self._recentres and (self.model is None or without_placeholders(transforms)):
+            raise ValueError("recentre=True needs a model, without transforms or a potential_fn.")
         if self.model is not None:
             transforms = without_placeholders(transforms)
             density = ModelDensity(self.model, args, kwargs, transforms, self._nesting)
             problem = model_problem(density, self._strategy, initial_params, num_chains)
+            if self._recentres:
+                problem = recentred(problem, self._jit_compile is not False)
         else:
             assert self.potential_fn is not None
             problem = potential_problem(self.potential_fn, initial_params, num_chains, transforms)

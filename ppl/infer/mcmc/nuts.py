@@ -43,6 +43,8 @@ class NUTS(HMC):
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
         init_strategy: InitFn = init_to_uniform,
+        *,
+        recentre: bool = False,
     ) -> None:
         check_count("max_tree_depth", max_tree_depth, 1)
         super().__init__(
@@ -59,6 +61,7 @@ class NUTS(HMC):
             ignore_jit_warnings=ignore_jit_warnings,
             target_accept_prob=target_accept_prob,
             init_strategy=init_strategy,
+            recentre=recentre,
         )
         self._tuning = replace(
             self._tuning,

@@ -2,19 +2,26 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppl import poutine
+from ppl.common.messages import listing
 from ppl.common.progress import Bar
 from ppl.compiler import Report
 from ppl.infer import ranks
+from ppl.infer.density.hierarchy import funnels
 from ppl.infer.density.log_density import ModelDensity, Params
+from ppl.infer.density.modes import differing_site, missed_modes
 from ppl.infer.density.problem import Transforms
+from ppl.infer.density.search import find_modes
 from ppl.infer.density.start import split_by_chain
+from ppl.infer.density.surface import Surface
 from ppl.infer.density.target import Target
 from ppl.infer.mcmc.chain import Chain, draw_key
 from ppl.infer.mcmc.hmc import HMC, chain_diagnostics
@@ -22,10 +29,11 @@ from ppl.infer.mcmc.mcmc_kernel import MCMCKernel
 from ppl.infer.mcmc.native.state import Stat
 from ppl.infer.mcmc.threads import SideBySide
 from ppl.poutine.labels import Labels
-from ppl.util import user_stacklevel
+from ppl.util import preserve_rng_state, user_stacklevel
 
 Hook = Callable[[MCMCKernel, dict[str, Tensor], str, int], object]
 
+_DRAWS_FOR_A_SEARCH = 200  # A shorter run is a trial, and has its own warning.
 _STAT_DTYPES = {
     **dict.fromkeys((Stat.n_steps, Stat.tree_depth), torch.int64),
     **dict.fromkeys((Stat.diverging, Stat.reached_max_treedepth, Stat.accepted), torch.bool),
@@ -96,6 +104,39 @@ class HamiltonianRun:
     def check_accuracy(self, draws: Params) -> None:
         if isinstance(density := self._problem.log_density, ModelDensity):
             density.check_accuracy(draws)
+
+    @cached_property
+    def _surface(self) -> Surface:
+        surface = Surface(self._problem.log_density, self._starts[0][1])
+        surface.target = self._target
+        return surface
+
+    def remedy(self) -> str:
+        """Advice on divergences, if the model has a funnel that other coordinates would remove."""
+        with preserve_rng_state(), poutine.block():
+            found = funnels(self._surface)
+        for site, scales in found.items():
+            return (
+                f"The spread of {site!r} depends on {listing(map(repr, sorted(scales)), 3)}, which "
+                "makes a funnel: pass recentre=True to the kernel."
+            )
+        return ""
+
+    def missed_modes(self) -> Iterator[str]:
+        """Searches from other starts, where that is cheap, for a mode that no chain has visited."""
+        positions = np.concatenate([chain.draws for chain in self._chains.values()])
+        is_whole = len(self._chains) == self._plan.num_chains and self._plan.hook is None
+        if not (self.report.compiled and is_whole and len(positions) >= _DRAWS_FOR_A_SEARCH):
+            return
+        surface = self._surface
+        with preserve_rng_state(), poutine.block(), torch.no_grad():
+            missed, _ = missed_modes(surface, find_modes(surface), positions)
+        for mode in missed[:1]:
+            yield (
+                "A search found a mode of some weight that no chain has visited, at other values "
+                f"of {differing_site(surface, mode, positions.mean(0))!r}. ppl.fit weighs separate "
+                "modes."
+            )
 
     def follow_first_rank(self) -> None:
         """Takes rank 0's starts and streams, so that no chain depends on which rank runs it."""

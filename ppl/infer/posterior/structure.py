@@ -11,7 +11,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.infer.discrete import infer_discrete
 from ppl.infer.enum import config_enumerate
-from ppl.infer.tracing.draws import Given, Values, map_draws
+from ppl.infer.tracing.draws import Given, Values
 from ppl.infer.tracing.sites import split_mask
 from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
@@ -222,8 +222,3 @@ def with_discrete_posterior(model: Model, values: Values, nesting: int | None = 
     marked = poutine.infer_config(config_enumerate(model), unmark)
     first_dim = None if nesting is None else -1 - nesting
     return infer_discrete(Given(values)(marked), first_dim, strict_enumeration_warning=False)
-
-
-def for_each_draw(run: Callable[[Values], Values], draws: Values, count: int, _: int) -> Values:
-    """:func:`map_draws`, for callers that still state the size of a run, which it now measures."""
-    return map_draws(run, draws, count)

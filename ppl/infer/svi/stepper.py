@@ -20,6 +20,7 @@ from ppl.infer.svi.outside import OutsideTensors
 from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.tracing.capture import Capture
 from ppl.optim import PyroOptim
+from ppl.poutine.frames import naming_unconverted
 from ppl.util import user_stacklevel
 
 Gradients = tuple[Tensor, list[Tensor], list[Tensor]]  # A loss, leaves and their gradients.
@@ -117,7 +118,10 @@ class Stepper(Opaque):
         """Like :meth:`gradients`, but now and then also surveys the tensors that it leaves out."""
         if self.step_count < self.outside.next_survey and not survey:
             return self.gradients(args, kwargs)
-        with self.outside.survey(self.step_count) as note:
+        with (
+            self.outside.survey(self.step_count) as note,
+            naming_unconverted(self.model, args, kwargs),
+        ):
             evaluation = self.gradients(args, kwargs)
             capture = evaluation.capture
             note(step_diagnosis.outside_leaves(evaluation.loss, capture.sites, capture.names))

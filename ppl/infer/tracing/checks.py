@@ -104,7 +104,7 @@ def _shape_problem(site: Message, shape: tuple[int, ...]) -> str | None:
         owned = [frame.dim for frame in frames]
         owned += site["infer"][LAYOUT].visible if LAYOUT in site["infer"] else ()
         for dim, size in enumerate(shape, -len(shape)):
-            if size != 1 and dim not in owned:
+            if size != 1 and dim not in owned and not _is_implied_event(site, dim, shape):
                 return _stray_dim(site, dim, shape)
     for frame in frames:
         size = shape[frame.dim] if -frame.dim <= len(shape) else 1
@@ -114,6 +114,26 @@ def _shape_problem(site: Message, shape: tuple[int, ...]) -> str | None:
                 f"{frame.size}. Index the data with the plate, or correct the plate's size."
             )
     return None
+
+
+def _is_implied_event(site: Message, dim: int, shape: tuple[int, ...]) -> bool:
+    """Whether a dim lies to the right of a plate's, and nothing is scored twice along it.
+
+    Enumeration reads a meaning from every dim, so it has no such room.
+    """
+    frames = [f for f in site["cond_indep_stack"] if f.name != PARTICLE_PLATE]
+    dims = [frame.dim for frame in frames if frame.dim is not None]
+    if dim < min(dims, default=0) or site["infer"].get("enumerate"):
+        return False
+    if LAYOUT in site["infer"] and site["infer"][LAYOUT].visible:
+        return False
+    if not site["is_observed"] or site["infer"].get("_deterministic"):
+        return True
+    if site_is_factor(site):  # Its value tells nothing, but a column against a row is square.
+        return all(shape[other] != shape[dim] for other in dims if -other <= len(shape))
+    given = getattr(site["value"], "shape", ())
+    given = (1,) * len(shape) + given[: len(given) - len(site["fn"].event_shape)]
+    return given[min(dims) :] == ((1,) * len(given) + tuple(shape))[min(dims) :]
 
 
 def _stray_dim(site: Message, dim: int, shape: tuple[int, ...]) -> str:
