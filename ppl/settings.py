@@ -5,6 +5,9 @@ Setting                  Default  Meaning
 =======================  =======  ==========================================================
 ``validate``             True     Check arguments, supports, shapes and NaN.
 ``compile``              "auto"   What ``SVI(..., compile="auto")`` stands for.
+``backend``              "native" What compiled steps become: machine code for the CPU, or a
+                                  graph for any device, as it is ("fx") or compiled by torch
+                                  ("inductor").
 ``module_local_params``  False    A ``PyroModule`` keeps its parameters out of the store.
 =======================  =======  ==========================================================
 
@@ -40,6 +43,7 @@ _SETTINGS: dict[str, _Setting] = {}
 _validate = True
 _module_local_params = False
 _compile: bool | str = "auto"
+_backend = "native"
 _SUSPENDED = ContextVar("validation_suspended", default=False)
 
 
@@ -66,6 +70,16 @@ def module_local_params() -> bool:
 def compile_choice() -> bool | str:
     """Whether SVI compiles its steps, unless it is told."""
     return _compile
+
+
+def backend() -> str:
+    """What compiled steps become."""
+    return _backend
+
+
+def _check_backend(value: object) -> None:
+    if value not in ("native", "fx", "inductor"):
+        raise ValueError(f"backend must be 'native', 'fx' or 'inductor', but got {value!r}.")
 
 
 def check_compile(value: object) -> None:
@@ -135,6 +149,7 @@ def _require_bool(value: object) -> None:
         raise TypeError(f"This setting is True or False, but got {value!r}.")
 
 
+register("backend", __name__, "_backend", _check_backend)
 register("compile", __name__, "_compile", check_compile)
 register("module_local_params", __name__, "_module_local_params", _require_bool)
 for _alias in (

@@ -58,26 +58,41 @@ def set_rng_seed(rng_seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def get_torch_rng_state() -> dict[str, Any]:
+    """The state of torch's generator, and under its type those of an accelerator that is in use."""
+    state: dict[str, Any] = {"torch": torch.get_rng_state()}
+    if (kind := _accelerator()) is not None:
+        module = torch.get_device_module(kind)
+        if getattr(module, "is_initialized", lambda: True)():  # Asking would start it.
+            state[kind] = [module.get_rng_state(i) for i in range(module.device_count())]
+    return state
+
+
+def set_torch_rng_state(state: dict[str, Any]) -> None:
+    """Restores what :func:`get_torch_rng_state` returned, for the devices of this machine."""
+    torch.set_rng_state(state["torch"])
+    if (kind := _accelerator()) is not None and kind in state:
+        module = torch.get_device_module(kind)
+        for index, device_state in enumerate(state[kind][: module.device_count()]):
+            module.set_rng_state(device_state, index)
+
+
+def _accelerator() -> str | None:
+    device = torch.accelerator.current_accelerator()
+    return None if device is None else device.type
+
+
 def get_rng_state() -> dict[str, Any]:
     """Returns the state of the generators that :func:`set_rng_seed` seeds."""
-    state: dict[str, Any] = {
-        "torch": torch.get_rng_state(),
-        "random": random.getstate(),
-        "numpy": np.random.get_state(),
-    }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
-    return state
+    return get_torch_rng_state() | {"random": random.getstate(), "numpy": np.random.get_state()}
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
     """Restores what :func:`get_rng_state` returned."""
-    torch.set_rng_state(state["torch"])
+    set_torch_rng_state(state)
     random.setstate(state["random"])
     if "numpy" in state:
         np.random.set_state(state["numpy"])
-    if "cuda" in state:
-        torch.cuda.set_rng_state_all(state["cuda"])
 
 
 @contextmanager

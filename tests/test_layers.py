@@ -36,7 +36,7 @@ LAYERS = {
         "state",
         "record",
         "rules",
-        "lower",
+        "lower fx",
         "cpu",
         "run",
     ],

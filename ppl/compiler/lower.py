@@ -82,6 +82,8 @@ class Lowered:
 
 def lower(tape: Tape, feeds: frozenset[Hashable] = frozenset()) -> Lowered:
     """Lowers a tape. ``feeds`` names the inputs that are given anew for each step."""
+    for device in {storage.device.type for storage in tape.storages} - {"cpu"}:
+        raise CompileError(f"it has tensors on {device}, and native code runs only on the CPU")
     lowered = Lowered()
     with lowered.graph.building():
         lowering = _Lowering(tape, feeds, lowered)

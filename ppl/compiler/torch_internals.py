@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ppl import settings
+
 __all__ = ["DispatchMode", "OpOverload", "OpOverloadPacket"]
 
 MISSING: list[str] = []
@@ -190,10 +192,22 @@ def keeping_mode_stacks() -> Iterator[None]:
             _pop_dispatch_mode(None)
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """Tells torch's compiler that a tensor stays where it is from call to call."""
+    import torch._dynamo  # It takes a second.
+
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def is_in_reach(tensor: Tensor) -> bool:
+    """Whether the chosen back end serves the tensor's device."""
+    return tensor.is_cpu or (settings.backend() != "native" and not tensor.is_meta)
+
+
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor is just strided numbers in main memory."""
+    """Whether a tensor is just strided numbers, within the back end's reach."""
     return (
-        tensor.is_cpu
+        is_in_reach(tensor)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from ppl.ops.precision import widest_float
+
 
 def widen(tensor: Tensor) -> Tensor:
     """Converts to float64, on every device that has it."""
-    return tensor.to(torch.float32 if tensor.is_mps else torch.float64)
+    return tensor.to(widest_float(tensor))
 
 
 def safe_log(x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ppl.infer.tracing.runner import PARTICLE_PLATE, Model, infer_plate_nesting
 from ppl.infer.tracing.scoring import log_density, scaled
 from ppl.infer.tracing.sites import is_subsampled, sample_sites, split_mask
 from ppl.ops.psis import pareto_khat
+from ppl.poutine.devices import beside
 from ppl.poutine.observations import diagnose_data
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
@@ -145,7 +146,8 @@ def vectorized_importance_weights(
 
         return run
 
-    traces = trace_pair(in_plate(model), in_plate(guide))
+    with beside(args, kwargs):
+        traces = trace_pair(in_plate(model), in_plate(guide))
     log_weights = log_weight(*traces, nesting).expand(num_samples)
     return log_weights.log_softmax(0) if normalized else log_weights, *traces
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ppl import poutine
 from ppl.distributions import Empirical
 from ppl.infer.importance import log_weight
+from ppl.ops.precision import widest_float
 from ppl.primitives import plate
 
 __all__ = ["SMCFailed", "SMCFilter", "SMCState"]
@@ -138,7 +139,7 @@ class SMCFilter:
 
     def _resample_if_uneven(self) -> None:
         state, count = self.state, self.num_particles
-        shares = state._log_weights.double().softmax(0)
+        shares = state._log_weights.to(widest_float(state._log_weights)).softmax(0)
         if 1 / shares.square().sum() >= self.ess_threshold * count:
             return
         reached = shares.cumsum(0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl.ops.factors import logsumexp
+from ppl.ops.precision import widest_float
 
 
 class _Arithmetic(NamedTuple):
@@ -137,7 +138,7 @@ def _by_derivative(
     """The total is linear in each slice of an extra factor, and its slope there is the output."""
     like = terms[0].table
     if is_log and not like.is_mps:  # The slope is a probability, which must not underflow.
-        terms = [term._replace(table=term.table.double()) for term in terms]
+        terms = [term._replace(table=term.table.to(widest_float(term.table))) for term in terms]
     keep = torch.is_grad_enabled() and any(term.table.requires_grad for term in terms)
     with torch.enable_grad():
         neutral = terms[0].table.new_full(shape, 0.0 if is_log else 1.0).requires_grad_()

@@ -4,12 +4,13 @@ import math
 
 from torch import Tensor
 
+from ppl.ops.precision import in_float64
 from ppl.ops.stats import fit_generalized_pareto
 
 
 def pareto_khat(log_weights: Tensor) -> float:
     """The shape of the upper tail of importance weights. It is -inf if they have no tail."""
-    ordered = log_weights.double().nan_to_num(-math.inf, math.inf, -math.inf).sort().values
+    ordered = in_float64(log_weights).nan_to_num(-math.inf, math.inf, -math.inf).sort().values
     if not ordered[-1].isfinite():
         return math.inf
     count = math.ceil(min(len(ordered) / 5, 3 * math.sqrt(len(ordered))))
@@ -22,5 +23,5 @@ def pareto_khat(log_weights: Tensor) -> float:
 
 def effective_share(log_weights: Tensor) -> float:
     """The effective sample size of importance weights, as a share of their number."""
-    weights = log_weights.double().nan_to_num(-math.inf, math.inf, -math.inf).softmax(0)
+    weights = in_float64(log_weights).nan_to_num(-math.inf, math.inf, -math.inf).softmax(0)
     return float((1 / weights.square().sum() / len(weights)).nan_to_num())

@@ -14,6 +14,7 @@ from ppl.ops.convergence import (
     split_gelman_rubin,
     tail_ess,
 )
+from ppl.ops.precision import in_float64, widest_float
 
 __all__ = [
     "autocorrelation",
@@ -43,10 +44,10 @@ def _floating(input: Tensor) -> Tensor:
 
 
 def _as_probs(probs: Probs, like: Tensor) -> Tensor:
-    levels = torch.as_tensor(probs, dtype=torch.float64, device=like.device)
+    levels = torch.as_tensor(probs, dtype=torch.float64, device="cpu")
     if levels.dim() > 1 or not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"A probability is a number from 0 to 1, but got {probs}.")
-    return levels
+    return levels.to(widest_float(like)).to(like.device)
 
 
 def autocovariance(input: Tensor, dim: int = 0) -> Tensor:
@@ -86,7 +87,7 @@ def weighed_quantile(input: Tensor, probs: Probs, log_weights: Tensor, dim: int 
     """Quantiles of draws with weights. The least draw is at level 0, and the greatest at 1."""
     levels = _as_probs(probs, input).reshape(-1)
     ordered, order = _floating(input).movedim(dim, -1).sort(-1)
-    weights = log_weights.double().softmax(-1)[order]
+    weights = log_weights.to(levels.dtype).softmax(-1)[order]
     reached = (weights.cumsum(-1) - weights[..., :1]).contiguous()
     wanted = (levels * reached[..., -1:]).contiguous()
     above = torch.searchsorted(reached, wanted).clamp(max=ordered.shape[-1] - 1)
@@ -135,7 +136,7 @@ def fit_generalized_pareto(X: Tensor) -> tuple[float, float]:
     """
     if X.dim() != 1 or len(X) < 2:
         raise ValueError(f"X must be a vector of two or more numbers, not of shape {X.shape}.")
-    x, count = X.detach().double().sort().values, len(X)
+    x, count = in_float64(X.detach()).sort().values, len(X)
     points = 30 + math.isqrt(count)
     steps = torch.arange(points, dtype=x.dtype, device=x.device) + 0.5
     grid = 1 / x[-1] + (1 - (points / steps).sqrt()) / (3 * x[int(count / 4 + 0.5) - 1])

@@ -286,6 +286,8 @@ def _scale(targets: list[Tensor], factor: Scalar) -> None:
 
 def _add(targets: list[Tensor], values: Tensors, factor: Scalar) -> None:
     if isinstance(factor, Tensor):
+        if not values[0].is_cpu:  # A scalar parameter would be widened, which some devices refuse.
+            factor = factor.to(values[0].dtype)
         torch._foreach_add_(targets, torch._foreach_mul(values, factor))
     else:
         torch._foreach_add_(targets, values, alpha=factor)

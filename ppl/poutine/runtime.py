@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ppl.ambient import HANDLER_STACK
+from ppl.poutine.devices import DATA_DEVICE, moved_to
 from ppl.poutine.observations import skip_missing
 
 if TYPE_CHECKING:
@@ -79,7 +80,11 @@ def default_process_message(msg: Message) -> None:
 
 def apply_stack(initial_msg: Message) -> None:
     """Sends a message outwards through the handlers, gives it a value, and brings it back."""
+    if (device := DATA_DEVICE.get()) is not None:
+        initial_msg["fn"] = moved_to(initial_msg["fn"], device)
     reached = send_outwards(initial_msg)
+    if isinstance(value := initial_msg["value"], Tensor) and not value.is_cpu:
+        initial_msg["fn"] = moved_to(initial_msg["fn"], value.device)
     default_process_message(initial_msg)
     send_back(initial_msg, reached)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppl.ambient import HANDLER_STACK
+from ppl.poutine.devices import beside
 from ppl.poutine.messenger import Handled, Messenger
 from ppl.poutine.observations import ONE_DTYPE, is_dtype_error
 from ppl.poutine.runtime import Message
@@ -107,7 +108,7 @@ class TraceHandler(Handled):
         # Threads may share this handler. A subclass is entered itself, as its owner reads it later.
         recorder = copy.copy(self.msngr) if type(self.msngr) is TraceMessenger else self.msngr
         try:
-            with recorder:
+            with recorder, beside(args, kwargs):
                 self.msngr.trace = recorder.trace
                 if not recorder.param_only:
                     recorder.trace.add_node(

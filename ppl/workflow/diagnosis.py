@@ -399,8 +399,8 @@ def _largest_gap(fitted: Approximation, walk: chains.Walk, draws: Values) -> _Ga
     for name, values in moved.items():
         if not (values.is_floating_point() and values.numel()):
             continue
-        chain_values = values.double().reshape(*kept.shape[:2], -1)
-        own = draws[name].double().reshape(len(draws[name]), -1)
+        chain_values = values.cpu().double().reshape(*kept.shape[:2], -1)
+        own = draws[name].cpu().double().reshape(len(draws[name]), -1)
         shift, ratio, (least, likely) = _errors(
             own, chain_values, (chance + 1, max(chance - 1.5, 0))
         )

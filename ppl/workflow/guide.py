@@ -21,6 +21,7 @@ from ppl.distributions.util import eye_like
 from ppl.infer.autoguide import AutoContinuous
 from ppl.infer.density.search import MAX_FULL_RANK
 from ppl.nn.module import pyro_method
+from ppl.ops.precision import in_float64
 
 _MAX_LOW_RANK = 2000
 _RANK = 10
@@ -93,17 +94,18 @@ class WhitenedNormal(AutoContinuous):
         """Starts at the normal with this mean, and these scales or root of its covariance."""
         if self.family == "full rank":
             # A triangular root makes each leading entry of the noise stand for one scale.
-            root = (root.diag() if root.dim() == 1 else root).to(self.order.device)
-            lower = torch.linalg.qr(root[self.order].mT)[1].mT
-            root = (lower * lower.diagonal().sign())[self.order.argsort()]
+            root, order = root.diag() if root.dim() == 1 else root, self.order.to(root.device)
+            lower = torch.linalg.qr(root[order].mT)[1].mT
+            root = (lower * lower.diagonal().sign())[order.argsort()]
         self.set_frame(center, root)
 
     @torch.no_grad()
     def set_frame(self, center: Tensor, basis: Tensor) -> None:
         """Changes the coordinates in place, so that compiled steps remain valid."""
-        self.center.copy_(center)
-        self.basis.copy_(basis)
-        self.log_det.copy_(basis.double().slogdet()[1] if basis.dim() == 2 else basis.log().sum())
+        self.center.copy_(center.to(self.center.dtype))
+        self.basis.copy_(basis.to(self.basis.dtype))
+        log_det = in_float64(basis).slogdet()[1] if basis.dim() == 2 else basis.log().sum()
+        self.log_det.copy_(log_det.to(self.log_det.dtype))
 
     @torch.no_grad()
     def rewhiten(self) -> None:

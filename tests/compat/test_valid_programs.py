@@ -32,7 +32,10 @@ def test_a_dim_to_the_right_of_a_plate_counts_as_an_event(kind, elbo, particles)
     def fit(has_event):
         ppl.clear_param_store()
         ppl.set_rng_seed(0)
-        model, loss = cells(has_event), elbo(particles, vectorize_particles=True, strict_enumeration_warning=False)
+        model, loss = (
+            cells(has_event),
+            elbo(particles, vectorize_particles=True, strict_enumeration_warning=False),
+        )
         svi = infer.SVI(model, kind(model), ppl.optim.SGD({"lr": 0.01}), loss)
         return [svi.step() for _ in range(3)]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import ppl
 from ppl.compiler import jit
 
 # Extents on both sides of a vector's width, and large enough for tiles and threads.
@@ -156,3 +157,11 @@ def test_nan_and_infinity_spread_as_in_torch(seed):
     inputs[0].view(-1)[seed % 3] = [math.nan, math.inf, -math.inf][seed % 3]
     actual = jit(program(seed), strict=True)(*inputs)
     torch.testing.assert_close(actual, program(seed)(*inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(300, 332))
+def test_as_an_fx_graph(seed):
+    inputs = random_inputs(seed, torch.float64)
+    with ppl.settings.context(backend="fx"):
+        actual = jit(program(seed), strict=True)(*inputs)
+    torch.testing.assert_close(actual, program(seed)(*inputs), rtol=1e-9, atol=1e-9)

@@ -52,6 +52,7 @@ class Storage:
 
     dtype: torch.dtype
     size: int
+    device: torch.device
     source: Hashable = None
     data: bytes | None = None
     written: bool = field(default=False, compare=False)

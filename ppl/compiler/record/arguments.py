@@ -12,6 +12,7 @@ from ppl.compiler.record.floats import VaryingFloat
 from ppl.compiler.state.regions import Region, byte_range
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.state.walk import SCALARS
+from ppl.compiler.torch_internals import is_in_reach
 
 _FLOATS = (float, np.float64)
 _A_DOUBLE = torch.float64, ()
@@ -54,7 +55,8 @@ class Arguments:
                     )
             if kind is Tensor and _is_data(item):
                 self.tensors.append(item)
-                self.layouts.append((len(self.scalars), item.dtype, item.shape, item.stride()))
+                layout = len(self.scalars), item.dtype, item.shape, item.stride()
+                self.layouts.append(layout if item.is_cpu else (*layout, item.device))
             elif kind in (tuple, list, dict) or _is_named_tuple(item):
                 self.scalars.append((kind.__name__, len(item)))
                 if kind not in (tuple, list, dict):
@@ -136,7 +138,7 @@ def _is_constant(item: slice) -> bool:
 
 def _is_data(tensor: Tensor) -> bool:
     is_special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
-    return tensor.is_cpu and not is_special and tensor.layout is torch.strided
+    return is_in_reach(tensor) and not is_special and tensor.layout is torch.strided
 
 
 def _rebuild(item: Any, replace: Callable[[Any], Any]) -> Any:

@@ -18,6 +18,7 @@ from ppl.compiler.state.kept import Place
 from ppl.compiler.state.observer import Observation
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.torch_internals import tree_flatten
+from ppl.util import get_torch_rng_state, set_torch_rng_state
 
 Function = Callable[..., Any]
 _LONG_TAPE = 2000  # Operators.
@@ -91,7 +92,7 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
     restore = snapshot.watch.save()
     generators = [random, np.random, *snapshot.generators]
     states = [_generator_state(generator) for generator in generators]
-    torch_state = torch.get_rng_state()
+    torch_state = get_torch_rng_state()
     torch.rand((), device="cpu")  # So that setting the seed shows, whatever the last call left.
     recorders: list[Recorder] = []
     kept = snapshot.kept.present()
@@ -115,7 +116,7 @@ def trial(snapshot: Snapshot) -> Iterator[list[Recorder]]:
             space[name] = tensor
         for recorder in reversed(recorders):
             recorder.undo()
-        torch.set_rng_state(torch_state)
+        set_torch_rng_state(torch_state)
         drew = False
         for generator, state in zip(generators, states, strict=True):
             if _differ(state, _generator_state(generator)):

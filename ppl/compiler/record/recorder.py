@@ -191,7 +191,7 @@ class Recorder(DispatchMode):
             ref = _new(
                 Ref, (len(storages), dtype, _new(Layout, (tuple(result.shape), result.stride(), 0)))
             )
-            storages.append(Storage(dtype, memory.nbytes() // dtype.itemsize))
+            storages.append(Storage(dtype, memory.nbytes() // dtype.itemsize, result.device))
             self._append(Operation(op, refs, {}, ref, []))
         return result
 
@@ -347,7 +347,8 @@ class Recorder(DispatchMode):
         width = tensor.element_size()
         storages = self.tape.storages
         self._seen[id(memory)] = weakref.ref(memory), len(storages), region.start // width
-        storages.append(Storage(tensor.dtype, (region.stop - region.start) // width, region.source))
+        size = (region.stop - region.start) // width
+        storages.append(Storage(tensor.dtype, size, tensor.device, region.source))
 
     def _add_constant(self, tensor: Tensor) -> None:
         if self._is_known(tensor) or self.refusal is not None:

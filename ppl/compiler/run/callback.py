@@ -13,8 +13,8 @@ from ppl.compiler.llvm.builder import I64, Function, Module
 from ppl.compiler.llvm.engine import MachineCode
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import record_twice
+from ppl.compiler.run.native_variant import NativeVariant
 from ppl.compiler.run.self_check import require_working_compiler
-from ppl.compiler.run.variant import Variant
 from ppl.compiler.state.snapshot import Snapshot
 
 _NO_ARGUMENTS = Arguments((), {}, {})
@@ -68,7 +68,7 @@ class Callback:
     def __init__(self, recording: Recording, hoist: bool = True) -> None:
         self._recording = recording  # It keeps the data alive.
         snapshot = recording.snapshot
-        variant = Variant(recording.recorder, snapshot, [recording.argument], hoist)
+        variant = NativeVariant(recording.recorder, snapshot, [recording.argument], hoist)
         variant.connect((), snapshot)
         variant.calibrate()
         self._variant, self._program = variant, variant.program

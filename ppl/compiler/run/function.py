@@ -18,6 +18,8 @@ from ppl.compiler.ir.tape import Tape
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import Rebinds, audit, record, record_twice
 from ppl.compiler.record.recorder import Recorder, paused_collector
+from ppl.compiler.run.graph_variant import GraphVariant
+from ppl.compiler.run.native_variant import NativeVariant
 from ppl.compiler.run.policy import COST, Policy, Request
 from ppl.compiler.run.self_check import require_working_compiler
 from ppl.compiler.run.variant import Variant
@@ -28,7 +30,8 @@ from ppl.compiler.state.origins import Doubt, Trust
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.compiler.state.walk import Opaque
 from ppl.compiler.torch_internals import is_transformed, watch_layouts
-from ppl.util import user_stacklevel
+from ppl.settings import backend
+from ppl.util import get_torch_rng_state, set_torch_rng_state, user_stacklevel
 
 _MAX_SIGNATURES = 64
 _MAX_BRANCHES = 8
@@ -167,7 +170,7 @@ class CompiledFunction(Opaque, ABC):
     def report(self) -> Report:
         if self._latest is None:
             return replace(self._report, reason=self._reason)
-        operators = tuple(self._latest.program.torch_operators)
+        operators = tuple(self._latest.torch_operators)
         return replace(self._report, compiled=True, reason=None, torch_operators=operators)
 
     @property
@@ -237,12 +240,10 @@ class CompiledFunction(Opaque, ABC):
                             call.variants.remove(variant)
                             call.variants.insert(0, variant)
                         return result
-                    if variant.is_random and not variant.program.fails_for_any_draws:
+                    if variant.is_random and not variant.fails_for_any_draws:
                         return self._replay(call, variant, request)
                     if variant.is_random and key is None:
-                        key = (
-                            variant.key
-                        )  # A call takes one number, however many programs it tries.
+                        key = variant.key  # One number serves all the programs that it tries.
                 if self._should_compile(call, request):
                     with paused_collector():
                         return self._compile_and_call(call, request, key)
@@ -410,7 +411,7 @@ class CompiledFunction(Opaque, ABC):
         """Makes a rejected call eagerly with the same draws, since new ones would bias it."""
         recorders: list[Recorder] = []
         self.refuse("the call failed one of the checks in its native code, and was made eagerly")
-        tape, draws = variant.tape, variant.program.draws()
+        tape, draws = variant.tape, variant.draws()
         result = record(self.function, self._arguments(call), call.snapshot, recorders, tape, draws)
         if recorders[0].divergence is None:  # Rounding decided a check.
             return result
@@ -436,7 +437,7 @@ class CompiledFunction(Opaque, ABC):
         self._cache.pop(key, None)
 
     def _compile_and_call(self, call: Call, request: Request, key: Tensor | None) -> Any:
-        began, rng_state = time.perf_counter(), torch.get_rng_state()
+        began, rng_state = time.perf_counter(), get_torch_rng_state()
         args, kwargs, before = call.args, call.kwargs, call.snapshot
         self._shortcut, policy = None, self.policy
         first, observation = Recorder(before), Observation()
@@ -464,7 +465,6 @@ class CompiledFunction(Opaque, ABC):
             return self.finish(started, args, kwargs)
         finally:
             self._snapshot = call.snapshot
-        variant.calibrate()
         if self.reuses_result:
             variant.reuse_output()
         self._store(call, variant, time.perf_counter() - began)
@@ -478,7 +478,7 @@ class CompiledFunction(Opaque, ABC):
             return self.finish(started, args, kwargs)
         del started
         first.undo(like=recorder)
-        torch.set_rng_state(rng_state)
+        set_torch_rng_state(rng_state)
         committed, result = variant.call(call.snapshot, key)
         return result if committed else self._replay(call, variant, request)
 
@@ -541,15 +541,21 @@ class CompiledFunction(Opaque, ABC):
                 break
             call.snapshot = wider
         try:
-            variant = Variant(recorder, call.snapshot, self.feeds(), self.hoists)
+            parts, choice = (recorder, call.snapshot, self.feeds()), backend()
+            variant: Variant = (
+                NativeVariant(*parts, self.hoists)
+                if choice == "native"
+                else GraphVariant(*parts, optimises=choice == "inductor")
+            )
         except CompileError:
             raise
         except Exception as error:  # A fault of ours must not end a fit that runs eagerly.
             raise CompileError(f"the compiler failed, which is a bug in ppl: {error!r}") from None
-        if self._native_only and variant.program.torch_operators:
-            names = ", ".join(variant.program.torch_operators)
+        if self._native_only and variant.torch_operators:
+            names = ", ".join(variant.torch_operators)
             raise CompileError(f"these operators would run in torch: {names}")
         variant.connect(arguments.tensors, call.snapshot)
+        variant.calibrate()
         variant.doubt = doubt
         return recorder, variant
 
@@ -575,7 +581,7 @@ def _differ_in_reads_alone(one: Tape, other: Tape) -> bool:
 
 def _modes() -> Hashable:
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, backend()
 
 
 def _key(arguments: Arguments, snapshot: Snapshot) -> Hashable:

@@ -317,7 +317,7 @@ def natively(
         or settings.compile_choice() is False
         or torch.is_autocast_enabled("cpu")
         or not all(isinstance(mode, Recorder) for mode in dispatch_modes())
-        or not all(map(is_plain, (*carries, *rows)))
+        or not all(x.is_cpu and is_plain(x) for x in (*carries, *rows))
     ):
         return None
     with modes_set_aside(), torch.random.fork_rng(devices=[]):

@@ -19,7 +19,7 @@ from ppl.compiler.errors import CompileError
 from ppl.compiler.record.arguments import Arguments
 from ppl.compiler.record.dry_run import record
 from ppl.compiler.record.recorder import Recorder
-from ppl.compiler.run.variant import Variant
+from ppl.compiler.run.native_variant import NativeVariant
 from ppl.compiler.state.snapshot import Snapshot
 from ppl.util import user_stacklevel
 
@@ -81,7 +81,7 @@ def _try_out() -> dict[str, bool]:
     recorders: list[Recorder] = []
     record(step, arguments, snapshot, recorders)
     recorders[0].undo()
-    variant = Variant(recorders[0], snapshot, (), hoist=False)
+    variant = NativeVariant(recorders[0], snapshot, (), hoist=False)
 
     def call(*tensors: Tensor) -> tuple[bool, Tensor]:
         variant.connect(tensors, snapshot)

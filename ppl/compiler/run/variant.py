@@ -1,18 +1,16 @@
 """A program for one signature of a function, connected to the tensors of a call."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ppl.compiler.cpu.program import Program
 from ppl.compiler.cpu.repeat import LOOP, LoopBody
 from ppl.compiler.errors import CompileError
 from ppl.compiler.ir.tape import Reachable, Ref, substitute
-from ppl.compiler.lower import KEY, lower
 from ppl.compiler.record.recorder import Recorder
 from ppl.compiler.state.origins import Doubt
 from ppl.compiler.state.snapshot import Snapshot
@@ -36,15 +34,21 @@ class Audits:
         self.due, self.is_for_entry = self.interval, False
 
 
-class Variant:
-    """A compiled recording. It keeps no argument alive.
+class Variant(ABC):
+    """A compiled recording, on any back end.
 
     Each of ``feeds`` is a tensor that the function reads and that ``run`` can set for each step.
     """
 
-    def __init__(
-        self, recorder: Recorder, snapshot: Snapshot, feeds: Sequence[Tensor], hoist: bool
-    ) -> None:
+    #: The positions on the tape of the reads by Python that depend on random draws.
+    random_reads: set[int]
+    is_random: bool
+    #: The operators that native code leaves to torch.
+    torch_operators: Sequence[str] = ()
+    #: What chose the latest call's draws, for another program to choose the same.
+    key: Tensor | None = None
+
+    def __init__(self, recorder: Recorder, snapshot: Snapshot, feeds: Sequence[Tensor]) -> None:
         self.tape = tape = recorder.tape
         self._structure, self._kept = recorder.structure, recorder.kept
         #: Why a snapshot might miss a change that this program depends on.
@@ -60,11 +64,6 @@ class Variant:
         sources = {id(region.storage): region.source for region in snapshot.regions}
         self.feeds = [sources.get(id(feed.untyped_storage())) for feed in feeds]
         used = {storage.source: storage for storage in tape.storages if storage.source is not None}
-        lowered = lower(tape, frozenset(self.feeds))
-        self.random_reads, self.is_random = lowered.random_reads, KEY in lowered.inputs
-        self.program = Program(lowered, [KEY, *self.feeds], hoist)
-        if hoist:  # That is a fit or a sampler, whose moments and chances dwindle towards 0.
-            self.program.flush_subnormals()
         self._bytes = {name: s.size * s.dtype.itemsize for name, s in used.items()}
         self._written = {source for source, storage in used.items() if storage.written}
         changed = [at for at, source in enumerate(snapshot.sources) if source in self._written]
@@ -74,20 +73,10 @@ class Variant:
             for source in used
             if isinstance(source, tuple) and source[0] != "state"
         ]
-        self._outputs = [(out.node.dtype, out.layout) for out in lowered.outputs]
-        self._reused: Tensor | None = None
-        self._returns_tensor = len(self._outputs) == 1 and self._structure.is_leaf()
+        self._returns_tensor = self._structure.is_leaf() and isinstance(tape.outputs[0], Ref)
         self._addresses = {region.source: region.address for region in recorder.unlisted}
         self._snapshot_id: object = None
         self._spans: list[tuple[int, int, Hashable]] = []  # Of what is written, by address.
-        self.key = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._bind_key(self.key)
-        for source, address in self._addresses.items():
-            self.program.bind(source, address)
-
-    def _bind_key(self, keys: Tensor) -> None:
-        if self.is_random:
-            self.program.bind(KEY, keys.data_ptr())
 
     def connect(self, tensors: Sequence[Tensor], snapshot: Snapshot) -> None:
         """Points the program at a call's tensor arguments, and at the snapshot's tensors."""
@@ -103,8 +92,7 @@ class Variant:
         if moved:
             self._check_overlap(moved)
             self._addresses.update(moved)
-            for source, address in moved.items():
-                self.program.bind(source, address)
+            self._bind(moved)
         self._snapshot_id = snapshot.token
 
     def _check_overlap(self, moved: Mapping[Hashable, int]) -> None:
@@ -125,79 +113,46 @@ class Variant:
                     raise CompileError("it writes to a tensor that shares memory with an argument")
         self._spans = spans
 
+    def _bind(self, addresses: Mapping[Hashable, int]) -> None:  # noqa: B027
+        """Is told where memory has moved."""
+
+    def reuse_output(self) -> None:  # noqa: B027
+        """Allows ``call`` to return one and the same tensor, if the result is a single tensor."""
+
+    @abstractmethod
     def calibrate(self) -> None:
-        """Takes the floats that Python read from native arithmetic instead of torch's.
+        """Gets ready for the first call. The connected tensors must be the recorded ones."""
 
-        The two round differently, and a guard can only compare like with like. The connected
-        tensors must be the recorded ones.
-        """
-        if self.program.reads_floats:
-            outputs = self._new_outputs()  # noqa: F841 (the program writes to them)
-            self.program.calibrate()
-
-    def reuse_output(self) -> None:
-        """Makes ``call`` return one and the same tensor, if the result is a single tensor."""
-        if self._returns_tensor:
-            (self._reused,) = self._new_outputs()
-
-    def _new_outputs(self) -> list[Tensor]:
-        outputs = []
-        for position, (dtype, (shape, strides, _)) in enumerate(self._outputs):
-            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
-            self.program.bind(("output", position), outputs[-1].data_ptr())
-        return outputs
-
+    @abstractmethod
     def call(self, snapshot: Snapshot, key: Tensor | None = None) -> tuple[bool, Any]:
         """Runs one step; gives whether it was committed, and its result.
 
         ``key`` is that of another program which has just rejected this call.
         """
-        program = self.program
-        if key is not None:
-            self.key.copy_(key)
-        elif self.is_random:
-            self.key.random_()
-        outputs = self._new_outputs() if self._reused is None else [self._reused]
-        if not program.run(1):
-            return False, None
+
+    @abstractmethod
+    def run(self, steps: int, snapshot: Snapshot, feeds: Sequence[Tensor]) -> Tensor:
+        """Runs a function whose result is one scalar; gives the results of the committed steps."""
+
+    @property
+    @abstractmethod
+    def fails_for_any_draws(self) -> bool:
+        """Whether a check that depends on no draw rejected the last step."""
+
+    @abstractmethod
+    def draws(self) -> dict[int, list[Tensor]]:
+        """What each random operator gave on the last step, by its position on the tape."""
+
+    def _note_commit(self, snapshot: Snapshot) -> None:
         if self._changes:
             bump_versions(self._changes(snapshot.tensors))
         for value in self._kept:
             value.publish()
+
+    def _result(self, outputs: list[Tensor], snapshot: Snapshot) -> Any:
         if self._returns_tensor:
-            return True, outputs[0]
+            return outputs[0]
         supply = iter(outputs)
         leaves = substitute(self.tape.outputs, Ref, lambda _: next(supply))
         leaves = substitute(leaves, Reachable, lambda known: snapshot.tensors[known.position])
-        return True, tree_unflatten(leaves, self._structure)
-
-    def run(self, steps: int, snapshot: Snapshot, feeds: Sequence[Tensor]) -> Tensor:
-        """Runs a function whose result is one scalar; gives the results of the committed steps.
-
-        Each step takes one number from torch's generator, so the stream does not depend on how
-        steps are split among calls. A rejected step's number is left to be drawn again.
-        """
-        program, ((dtype, _),) = self.program, self._outputs
-        results = torch.empty(steps, dtype=dtype, device="cpu")
-        program.bind(("output", 0), results.data_ptr())
-        state = torch.get_rng_state()
-        keys = torch.empty(steps * self.is_random, dtype=torch.int64, device="cpu").random_()
-        self._bind_key(keys)
-        rows = {name: x for name, x in zip(self.feeds, feeds, strict=False) if name in self._bytes}
-        for source, values in rows.items():
-            program.bind(source, values.data_ptr())
-        try:
-            return results[: program.run(steps)]
-        finally:
-            if self._changes:
-                bump_versions(self._changes(snapshot.tensors))
-            for value in self._kept if program.committed else ():
-                value.publish()
-            self._bind_key(self.key)
-            if self._reused is not None:
-                program.bind(("output", 0), self._reused.data_ptr())
-            for source in rows:
-                program.bind(source, self._addresses[source])
-            if program.committed < steps:
-                torch.set_rng_state(state)
-                keys[: program.committed].random_()
+        return tree_unflatten(leaves, self._structure)

@@ -25,6 +25,7 @@ from ppl.infer.autoguide.quantiles import site_quantiles
 from ppl.infer.density.initialization import InitFn, init_to_median, init_to_value
 from ppl.infer.density.log_density import ModelDensity
 from ppl.nn.module import PyroParam
+from ppl.ops.precision import in_float64
 
 
 class AutoContinuous(AutoGuide):
@@ -286,7 +287,7 @@ class AutoLaplaceApproximation(AutoContinuous):
                 lambda flat: -density(self.split_latent(flat)), mode
             )
         # With the order reversed, the inverse of the precision's factor is the covariance's.
-        factor, failed_at = torch.linalg.cholesky_ex(hessian.double().flip(0, 1))
+        factor, failed_at = torch.linalg.cholesky_ex(in_float64(hessian).flip(0, 1))
         if failed_at:
             names = [latent.name for latent in self._latents for _ in range(latent.start.numel())]
             raise ValueError(
@@ -295,7 +296,7 @@ class AutoLaplaceApproximation(AutoContinuous):
             )
         identity = eye_like(factor, len(mode))
         cholesky = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
-        return LaplacePosterior(self, mode, cholesky.to(mode.dtype))
+        return LaplacePosterior(self, mode, cholesky.to(mode.dtype).to(mode.device))
 
 
 class LaplacePosterior(AutoMultivariateNormal):

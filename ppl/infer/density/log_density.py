@@ -33,6 +33,7 @@ from ppl.infer.tracing.sites import (
     unwrap,
 )
 from ppl.ops.dependence import DependenceTracker
+from ppl.ops.precision import has_float64
 from ppl.poutine.labels import Labels
 from ppl.poutine.messenger import Messenger
 from ppl.poutine.runtime import Message
@@ -385,9 +386,15 @@ def _entries(site: Message) -> Tensor:
     return scaled(log_density(site), site)
 
 
+def _total(term: Tensor) -> Tensor:
+    return (term if term.is_cpu or has_float64(term.device) else term.cpu()).sum(
+        dtype=torch.float64
+    )
+
+
 def _add_up(terms: list[Tensor]) -> Tensor:
     """Sums in float64, as differences of a large float32 total would be too coarse."""
-    first, *rest = (term.sum(dtype=torch.float64) for term in terms or [torch.zeros(())])
+    first, *rest = map(_total, terms or [torch.zeros(())])
     return sum(rest, first)
 
 

@@ -18,6 +18,7 @@ from ppl.infer.density.initialization import InitFn, InitMessenger, init_to_feas
 from ppl.infer.density.supports import bijection, bounds_of, core_of, has_own_bounds, map_bounds
 from ppl.ops.dependence import HIDDEN, DependenceTracker
 from ppl.ops.provenance import tensors_in
+from ppl.poutine.devices import beside
 from ppl.poutine.labels import Labels
 from ppl.poutine.runtime import Message
 from ppl.poutine.util import site_is_subsample
@@ -107,7 +108,7 @@ class Survey(InitMessenger):
         for tensor in tensors_in((args, kwargs)):
             self._tracker.name(tensor, _BATCH)
         # Autograd shows which bounds come from parameters, even ones hidden by poutine.block.
-        with poutine.block(), torch.enable_grad(), self._tracker, self:
+        with poutine.block(), torch.enable_grad(), self._tracker, self, beside(args, kwargs):
             model(*args, **kwargs)
         self._warn_of_misspelt()
         return self

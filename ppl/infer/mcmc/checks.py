@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl.common.messages import count
+from ppl.ops.precision import in_float64
 
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100
@@ -114,7 +115,7 @@ def mixing_problems(
         if not x.isfinite().all():
             yield f"Site {site!r} has draws that are not finite. Is the posterior proper?"
         elif x.dtype == torch.float32 and chains * draws > 1 and x.numel():
-            spread, centre = torch.std_mean(x.double(), (0, 1))
+            spread, centre = torch.std_mean(in_float64(x), (0, 1))
             floor = _MIN_FLOATS_PER_SD * torch.finfo(x.dtype).eps * centre.abs()
             if ((spread > 0) & (spread < floor) & ((centre.abs() - 1).abs() > floor)).any():
                 yield (

@@ -111,7 +111,7 @@ class PlainTable(Table):
         super().__init__(list(next(iter(statistics.values()), ())))
         for name, columns in statistics.items():
             names = entry_names(name, Structure({}, {}), columns["mean"].shape)
-            flat = [column.reshape(-1).double() for column in columns.values()]
+            flat = [column.reshape(-1).cpu().double() for column in columns.values()]
             self._add([name + x[len(name) :].replace(" ", "") for x in names], flat)
 
     def _formatted(self, row: dict[str, float]) -> list[str]:
@@ -136,13 +136,13 @@ def summarise(
     checks = {"n_eff": bulk_ess, "r_hat": rank_normalized_r_hat} if chains else {}
     table = Table(["mean", "sd", *(f"{100 * end:.4g}%" for end in ends), *checks], caption)
     for name, values in draws.items():
-        flat = values.reshape(len(values), -1).double()
+        flat = values.reshape(len(values), -1).cpu().double()
         names = entry_names(name, structure, values.shape[1:])
         if names:
             checked = [check(flat.unflatten(0, (chains, -1))) for check in checks.values()]
             table._add(names, [flat.mean(0), flat.std(0), *quantile(flat, ends), *checked])
     for name, value in points.items():
-        flat = value.reshape(-1).double()
+        flat = value.reshape(-1).cpu().double()
         blanks = [flat * math.nan] * (len(table.columns) - 1)
         table._add(entry_names(name, structure, value.shape), [flat, *blanks])
     return table
@@ -165,7 +165,7 @@ class Comparison(Table):
     ) -> None:
         super().__init__(["mean", "NUTS mean", "sd", "NUTS sd", "shift", "ratio"])
         for name in (name for name in own if name in nuts):
-            ours, theirs = (x[name].reshape(len(x[name]), -1).double() for x in (own, nuts))
+            ours, theirs = (x[name].reshape(len(x[name]), -1).cpu().double() for x in (own, nuts))
             means, sds = (ours.mean(0), theirs.mean(0)), (ours.std(0), theirs.std(0))
             shift = ((means[0] - means[1]) / sds[1]).where(means[0] != means[1], 0)
             ratio = (sds[0] / sds[1]).where(sds[0] != sds[1], 1)

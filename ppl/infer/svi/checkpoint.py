@@ -210,8 +210,6 @@ def _check_names(problem: str, names: Iterable[str]) -> None:
 
 
 def _checked_rng_state(rng: dict[str, Any]) -> dict[str, Any]:
-    if "cuda" in rng:  # The file may come from a machine with more devices.
-        rng["cuda"] = rng["cuda"][: torch.cuda.device_count()]
     present = get_rng_state()
     try:
         set_rng_state(rng)

@@ -14,6 +14,7 @@ from ppl.common.interrupts import DeferInterrupt
 from ppl.compiler import CompileError
 from ppl.compiler.run.function import Args, CompiledFunction, Kwargs
 from ppl.compiler.run.policy import Request
+from ppl.compiler.torch_internals import is_in_reach
 from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.svi.stepper import Evaluation, Stepper
 
@@ -51,7 +52,7 @@ def _foreign_device(evaluation: Evaluation, args: Args, kwargs: Kwargs) -> str |
     """Why a step that has tensors off the CPU must not even be tried: no trial could be undone."""
     values = [site["value"] for site in evaluation.capture.sites]
     for item in (*evaluation.capture.names, *args, *kwargs.values(), *values, evaluation.loss):
-        if isinstance(item, Tensor) and not item.is_cpu:
+        if isinstance(item, Tensor) and not is_in_reach(item):
             return f"it has tensors on {item.device}, and native code runs only on the CPU"
     return None
 

@@ -21,7 +21,7 @@ from ppl.infer.svi.step_diagnosis import is_finite
 from ppl.infer.tracing.capture import Capture
 from ppl.optim import PyroOptim
 from ppl.poutine.frames import naming_unconverted
-from ppl.util import user_stacklevel
+from ppl.util import get_torch_rng_state, set_torch_rng_state, user_stacklevel
 
 Gradients = tuple[Tensor, list[Tensor], list[Tensor]]  # A loss, leaves and their gradients.
 
@@ -33,10 +33,19 @@ class Evaluation(NamedTuple):
     params: list[Tensor]
     grads: list[Tensor]
     capture: Capture
-    rng_state: Tensor | None  # From before the draws; None if the autograd graph was kept instead.
+    rng_state: dict[str, Any] | None  # From before the draws; None if the graph was kept instead.
 
     def is_finite(self) -> bool:
         return is_finite(self.loss) and all(map(is_finite, self.grads))
+
+    def settled(self) -> tuple[Tensor, bool]:
+        """The loss on the CPU and :meth:`is_finite`, for which a device is awaited just once."""
+        loss = self.loss.detach()
+        if loss.is_cpu:
+            return loss, self.is_finite()
+        sums = [grad.sum().to(loss) for grad in self.grads]
+        numbers = torch.cat([loss.reshape(-1), *(x[None] for x in sums)]).cpu()
+        return numbers[: loss.numel()].view(loss.shape), is_finite(numbers) or self.is_finite()
 
 
 class Stepper(Opaque):
@@ -92,7 +101,7 @@ class Stepper(Opaque):
     def gradients(self, args: Args, kwargs: Kwargs, recorded: bool = False) -> Evaluation:
         """Changes no Python state, and leaves no ``grad`` on a parameter, whatever is raised."""
         capture, compute = Capture(clear_grads=True), self._objective()
-        rng_state = None if recorded else torch.get_rng_state()
+        rng_state = None if recorded else get_torch_rng_state()
         try:
             with torch.enable_grad():
                 loss = as_tensor(capture(compute)(self.model, self.guide, *args, **kwargs))
@@ -129,7 +138,7 @@ class Stepper(Opaque):
 
     def complete(self, evaluation: Evaluation, args: Args, kwargs: Kwargs) -> Tensor:
         """Applies the update, or warns if it is not finite; counts the step and gives its loss."""
-        healthy = evaluation.is_finite()
+        loss, healthy = evaluation.settled()
         with DeferInterrupt():
             if healthy:
                 again = partial(self.again, args, kwargs)
@@ -137,7 +146,7 @@ class Stepper(Opaque):
             self.count(1)
         if not healthy:
             self.warn_of_skip(self.explain_skip(evaluation, args, kwargs))
-        return evaluation.loss.detach()
+        return loss
 
     def count(self, steps: int) -> None:
         self.step_count += steps
@@ -192,11 +201,11 @@ class Stepper(Opaque):
         return " ".join(filter(None, report))
 
     def _retrace_gradient(
-        self, bad: list[Tensor], rng_state: Tensor, args: Args, kwargs: Kwargs
+        self, bad: list[Tensor], rng_state: dict[str, Any], args: Args, kwargs: Kwargs
     ) -> str:
         """Repeats the step's draws, because its backward pass has freed the graph."""
         with contextlib.suppress(Exception), self.fit().preserved(), torch.enable_grad():
-            torch.set_rng_state(rng_state)
+            set_torch_rng_state(rng_state)
             with Capture() as capture:
                 self.differentiable_loss(self.model, self.guide, *args, **kwargs)
             return step_diagnosis.blame_gradient(capture.sites, bad)

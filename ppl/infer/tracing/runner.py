@@ -16,6 +16,7 @@ from ppl.infer.tracing.plate_coupling import SpilloverWatch, spill_through_prior
 from ppl.infer.tracing.sites import PARTICLE_PLATE, plate_depth, sample_sites
 from ppl.ops.factors import PlateDim
 from ppl.poutine.block_messenger import BlockMessenger
+from ppl.poutine.devices import beside
 from ppl.poutine.enum_messenger import EnumMessenger, enumeration_strategy
 from ppl.poutine.escape_messenger import EscapeMessenger
 from ppl.poutine.messenger import Messenger
@@ -159,7 +160,7 @@ class Runner:
         """Records ``fn`` under ``handlers``, which are listed innermost first."""
         recorder, outer = TraceMessenger(), HANDLER_STACK.get()
         try:
-            with recorder:
+            with recorder, beside(self._args, self._kwargs):
                 self._call(fn, handlers)
         except BaseException as error:
             HANDLER_STACK.set(outer)  # Ctrl-C can also land inside __enter__ or __exit__.
