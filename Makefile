@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs lessons bench
+.PHONY: demo test test-gpu test-versions lint docs lessons bench
 
 demo: .venv/with-examples
 	$(BIN)/python examples/quickstart.py
@@ -9,6 +9,24 @@ demo: .venv/with-examples
 # Bytecode is cached, so that the tests that start a new process do not each compile ppl again.
 test: .venv/with-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-gpu: .venv/with-test
+	PPL_TEST_DEVICE=cuda $(BIN)/python -m pytest -q tests/devices/on_device.py
+
+# The oldest and the newest combination that can be installed. It needs micromamba.
+test-versions: test-on-oldest test-on-newest
+
+CONDA_oldest := python=3.11 pytorch-cpu=2.11
+PIP_oldest := llvmlite==0.44.0 numba
+CONDA_newest := python=3.14 pytorch-cpu
+
+test-on-%: .venv/%/bin/python
+	$< -m pip install --quiet -e ".[test]" $(PIP_$*)
+	PYTHONDONTWRITEBYTECODE= $< -m pytest -q -n 2 --dist worksteal
+
+.PRECIOUS: .venv/%/bin/python
+.venv/%/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/$* -c conda-forge pip $(CONDA_$*)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .
@@ -24,7 +42,12 @@ docs/lessons/%.md: examples/%.py docs/tools/render_lessons.py | .venv/with-lesso
 	$(BIN)/python docs/tools/render_lessons.py $<
 
 bench: .venv/with-bench
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py --suite structured
+	$(BIN)/python benchmarks/compare.py --suite scans
+	$(BIN)/python benchmarks/compare.py --engines ppl numpyro ppl-loop pyro
+	$(BIN)/python benchmarks/compare.py --suite gaussian_processes --engines ppl pyro
+	$(BIN)/python benchmarks/after_svi.py
+	$(BIN)/python benchmarks/hard.py
 	$(BIN)/python benchmarks/derivatives.py
 	$(BIN)/python benchmarks/mcmc.py
 	$(BIN)/python benchmarks/fit.py

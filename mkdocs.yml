@@ -54,7 +54,9 @@ nav:
   - Manual:
       - fit.md
       - results.md
+      - recipes.md
       - models.md
+      - series.md
       - distributions.md
       - modules.md
       - guides.md
@@ -68,6 +70,7 @@ nav:
       - handlers.md
       - checkpoints.md
       - scaling.md
+      - devices.md
       - errors.md
       - from-pyro.md
   - Internals:
@@ -82,3 +85,4 @@ nav:
       - api/infer.md
       - api/autoguide.md
       - api/optim.md
+      - api/contrib.md

@@ -19,7 +19,6 @@ import ppl.distributions as dist
 from ppl import poutine
 from ppl.infer import MCMC, NUTS
 from ppl.infer.autoguide import AutoMultivariateNormal
-from ppl.infer.reparam import LocScaleReparam
 
 picture = lesson.start(__doc__)
 birds = load_penguins().query("species == 'Adelie'").dropna()
@@ -68,13 +67,15 @@ normal can reach into its neck.
 ## Changing coordinates
 
 Write `level = mean + spread * z`, with z a standard normal. The model means the same, but z has the
-same width whatever `spread` is, and the funnel is gone. `LocScaleReparam` does the rewriting. This
-*non-centred* form suits groups whose data say little; with many data in each, keep the first.
-This time we also leave the guide to `ppl.fit`, whose own can follow some skew.
+same width whatever `spread` is, and the funnel is gone.
+
+This *non-centred* form suits groups whose data say little, and the first form suits groups with
+many data. Left to choose its own guide, `ppl.fit` finds the right blend for each group, and
+reports the sites that we wrote. If its fit failed the checks, it would go on to NUTS.
 """
 
-rewritten = poutine.reparam(model, config={"level": LocScaleReparam(centered=0)})
-fit = ppl.fit(rewritten, *data, progress_bar=False)
+fit = ppl.fit(model, *data, progress_bar=False)
+print(fit)
 print(fit.diagnose())
 print(fit.summary(["mean", "spread", "sex_gap", "noise", "level"]))
 
@@ -103,7 +104,7 @@ the gap in that score to the best version, and counts if it is several times its
 
 
 def without(site):
-    return ppl.fit(poutine.do(rewritten, {site: torch.tensor(1e-6)}), *data, progress_bar=False)
+    return ppl.fit(poutine.do(model, {site: torch.tensor(1e-6)}), *data, progress_bar=False)
 
 
 versions = {"full": fit, "no colonies": without("spread"), "no sex": without("sex_gap")}
@@ -116,14 +117,14 @@ with a spread near zero.
 
 ## The funnel, drawn
 
-NUTS shows the shape that the centred fit missed, and that the non-centred one follows.
+NUTS shows the shape that the centred fit missed, and that the recentred one follows. It needs the
+same change of coordinates, which `recentre=True` asks for.
 """
 
-mcmc = MCMC(NUTS(rewritten, target_accept_prob=0.95), 20_000, 500, disable_progbar=True)
+mcmc = MCMC(NUTS(model, recentre=True, target_accept_prob=0.95), 20_000, 500, disable_progbar=True)
 mcmc.run(*data)
 exact = mcmc.get_samples()
-exact["level"] = exact["mean"][:, None] + exact["spread"][:, None] * exact["level_decentered"]
-draws = {"centred fit": centred.sample(4000), "non-centred fit": fit.sample(20_000), "NUTS": exact}
+draws = {"centred fit": centred.sample(4000), "recentred fit": fit.sample(20_000), "NUTS": exact}
 
 _, axes = plt.subplots(1, 3, sharex=True, sharey=True)
 for axis, (name, sites) in zip(axes, draws.items(), strict=True):
@@ -136,12 +137,12 @@ plt.savefig(picture)
 """
 ## The check
 
-A trustworthy fit is near, not exact: this one still trims the upper tail of `spread`. For any fit,
-`fit.check_against_nuts()` makes this comparison for all sites.
+A trustworthy fit is near, not exact. For any fit, `fit.check_against_nuts()` makes this
+comparison for all sites.
 """
 
 for site in ("mean", "spread", "sex_gap", "level"):
-    found, wanted = draws["non-centred fit"][site], exact[site]
+    found, wanted = draws["recentred fit"][site], exact[site]
     gap = (found.mean(0) - wanted.mean(0)) / wanted.std(0)
     lesson.check(f"{site}, error of mean in sds", gap, 0, 0.25)
     lesson.check(f"{site}, ratio of sds", found.std(0) / wanted.std(0), 1, 0.25)

@@ -11,7 +11,7 @@ import torch
 
 import ppl
 import ppl.distributions as dist
-from ppl.infer import SVI, Predictive, Trace_ELBO
+from ppl.infer import SVI, Posterior, Predictive, Trace_ELBO
 from ppl.infer.autoguide import AutoMultivariateNormal
 from ppl.optim import ClippedAdam
 
@@ -35,7 +35,7 @@ def model(
         ppl.sample("mass", dist.Normal(level[group] + slope * (flipper - 20), noise), obs=mass)
 
 
-def in_one_call(*data: object) -> None:
+def in_one_call(*data: object) -> Posterior:
     began = time.perf_counter()
     fit = ppl.fit(model, *data)
     print(f"{fit} in {time.perf_counter() - began:.1f} s\n")
@@ -47,6 +47,7 @@ def in_one_call(*data: object) -> None:
     print("\nPredicted mass, with flippers of 21 cm:")
     for name, draws in zip(names, mass.T, strict=True):
         print(f"  {name}: {draws.mean():.2f} +- {draws.std():.2f} kg")
+    return fit
 
 
 def step_by_step(steps: int, *data: object) -> None:
@@ -65,16 +66,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=50_000, help="for the explicit form")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--picture", default="quickstart.png", help="where to save the plot")
     options = parser.parse_args()
     ppl.set_rng_seed(options.seed)
 
     penguins = load_penguins().dropna()
-    group, names = ppl.index_labels(penguins.species + " " + penguins.sex)
-    flipper = torch.tensor(penguins.flipper_length_mm.to_numpy(), dtype=torch.float32) / 10
-    mass = torch.tensor(penguins.body_mass_g.to_numpy(), dtype=torch.float32) / 1000
+    birds = ppl.as_tensors(penguins.assign(group=penguins.species + " " + penguins.sex))
+    names, group = birds.labels["group"], birds["group"]
+    flipper, mass = birds["flipper_length_mm"] / 10, birds["body_mass_g"] / 1000
 
     print("ppl.fit(model, *data)")
-    in_one_call(names, group, flipper, mass)
+    fit = in_one_call(names, group, flipper, mass)
+    rows = group == names.index("Gentoo male")
+    figure = fit.plot_predictive(
+        names, group[rows], flipper[rows], mass[rows], against=flipper[rows]
+    )
+    figure.axes[0].set(title="Gentoo males", xlabel="flipper (cm)", ylabel="mass (kg)")
+    figure.savefig(options.picture)
+    print(f"\nSaved the predictions for Gentoo males, with their data, as {options.picture}.")
     print("\nSVI(model, guide, optimizer, Trace_ELBO()).run(steps, *data)")
     step_by_step(options.steps, names, group, flipper, mass)
 

@@ -19,10 +19,12 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def test_quickstart_agrees_with_least_squares(monkeypatch, capsys):
+def test_quickstart_agrees_with_least_squares(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["quickstart.py"])
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
     output = capsys.readouterr().out
+    assert (tmp_path / "quickstart.png").exists()
     penguins = load_penguins().dropna()
     groups = np.eye(6)[(penguins.species + penguins.sex).factorize()[0]]
     design = np.column_stack([penguins.flipper_length_mm / 10, groups])

@@ -155,6 +155,8 @@ class _Scan:
         body.is_observed[name] = site["is_observed"]
         if site["value"] is None and site["fn"] is not fn and not hasattr(site["fn"], "base_dist"):
             site["value"] = site["fn"]()  # A handler has chosen another distribution.
+        if step["is_observed"] and not site["is_observed"] and fn.early_draws:
+            site["value"] = None  # A replica of the data, which only the loop can draw.
         if (value := site["value"]) is not None and value is stand_in:
             body.keeps_data.add(name)
         elif value is not None and not any(value is draw for draw in fn.early_draws):

@@ -15,7 +15,6 @@ from ppl.infer.posterior.engines import from_file
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
-from ppl.poutine.frames import naming_unconverted
 from ppl.poutine.messenger import unwrap
 from ppl.poutine.seed_messenger import SeedMessenger
 from ppl.util import user_stacklevel
@@ -83,8 +82,7 @@ def fit(
     budget = _budget(_UNSET if "nuts_budget" in kwargs else nuts_budget)
     spare = fresh_guide(guide) if restarts else None
     best = Session(model, choices, Workspace(seed), method, budget)
-    with naming_unconverted(model, args, kwargs):
-        has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
+    has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
     if not has_searched:
         for _ in range(1, restarts or 1):
             workspace = Workspace(None if seed is None else best.workspace.next_seed())

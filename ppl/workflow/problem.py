@@ -25,6 +25,7 @@ from ppl.infer.enumeration.marginalize import log_joint
 from ppl.infer.posterior.structure import Model, Structure, WholePlates, kind_of, value_sites
 from ppl.infer.tracing.capture import Capture
 from ppl.infer.tracing.sites import is_subsampled, plate_depth
+from ppl.poutine.frames import naming_unconverted
 from ppl.poutine.runtime import Message
 from ppl.poutine.trace_struct import Trace
 
@@ -40,7 +41,7 @@ class Problem:
         self, model: Model, args: tuple, kwargs: dict[str, Any], guide: Model | None = None
     ) -> None:
         self.original, self.args, self.kwargs = model, args, kwargs
-        with Capture() as capture:
+        with Capture() as capture, naming_unconverted(model, args, kwargs):
             trace = self._first_trace(must_be_finite=guide is None)
         #: The model's own parameters: the name of each unconstrained leaf.
         self.params: dict[Tensor, str] = capture.names

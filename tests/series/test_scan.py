@@ -338,3 +338,19 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
             mistake()
+
+
+@pytest.mark.parametrize("length", [5, 40])
+def test_replicas_of_data_follow_each_step(length):
+    def model(y):
+        slope = ppl.sample("slope", dist.Normal(1.0, 0.001))
+
+        def step(total, reading):
+            ppl.sample("y", dist.Normal(total, 0.01), obs=reading)
+            return total + slope, None
+
+        ppl.scan(step, 0.0, y)
+
+    y = torch.arange(float(length))
+    result = ppl.prior(model, y)
+    torch.testing.assert_close(result.predict(num_samples=50)["y"].mean(0), y, atol=0.1, rtol=0)
