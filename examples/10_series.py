@@ -76,7 +76,7 @@ plt.plot(years, future["level"].mean(0), label="level")
 plt.plot(years[:known], flow[:known], "k.", label="fitted")
 plt.plot(years[known:], flow[known:], "kx", label="held back")
 plt.gca().set(xlabel="year", ylabel="flow (10¹⁰ m³)")
-plt.legend(ncols=4, loc="lower right")
+plt.legend(ncols=4, loc="upper right")
 plt.savefig(picture)
 
 """
