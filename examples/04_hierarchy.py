@@ -104,7 +104,7 @@ the gap in that score to the best version, and counts if it is several times its
 
 
 def without(site):
-    return ppl.fit(poutine.do(model, {site: torch.tensor(1e-6)}), *data, progress_bar=False)
+    return ppl.fit(poutine.do(model, {site: torch.tensor(0.01)}), *data, progress_bar=False)
 
 
 versions = {"full": fit, "no colonies": without("spread"), "no sex": without("sex_gap")}
@@ -121,7 +121,7 @@ NUTS shows the shape that the centred fit missed, and that the recentred one fol
 same change of coordinates, which `recentre=True` asks for.
 """
 
-mcmc = MCMC(NUTS(model, recentre=True, target_accept_prob=0.95), 20_000, 500, disable_progbar=True)
+mcmc = MCMC(NUTS(model, recentre=True, target_accept_prob=0.95), 10_000, 500, disable_progbar=True)
 mcmc.run(*data)
 exact = mcmc.get_samples()
 draws = {"centred fit": centred.sample(4000), "recentred fit": fit.sample(20_000), "NUTS": exact}

@@ -35,6 +35,8 @@ def test_quickstart_agrees_with_least_squares(monkeypatch, capsys, tmp_path):
         assert float(mean) == pytest.approx(slope, abs=float(sd) / 2)
 
 
+# ArviZ uses features that its own dependencies have deprecated.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:arviz", "ignore::FutureWarning:arviz")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_of_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

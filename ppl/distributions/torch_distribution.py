@@ -138,7 +138,7 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
 
     def icdf(self, value: Tensor) -> Tensor:
         """The least number at which the cdf reaches ``value``."""
-        level = widen(torch.as_tensor(value))
+        level = widen(value if is_tensor(value) else widen(parameter_of(self)).new_tensor(value))
         if self._validate_args:
             check_parameter(self, "value of icdf", level, constraints.unit_interval)
         inner = torch.where((level == 0) | (level == 1), 0.5, level)
@@ -190,6 +190,10 @@ class TorchDistribution(td.Distribution, TorchDistributionMixin):
         # An infinite slope outside the support would turn the gradients of other rows into NaN.
         inside = feasible_point(wide, like)
         inside = inside.detach() if is_tensor(inside) else inside
+        if not is_count:  # A folded distribution's point is its lower end.
+            inside = torch.where(
+                inside <= low, low + (high - low).clamp(max=2) / 2, inside
+            ).detach()
         below, above = wide._tails(torch.where(is_below | is_above, inside, x))
         return (
             torch.where(is_below, -math.inf, torch.where(is_above, 0.0, below)),

@@ -41,6 +41,10 @@ def falling_integral(
         slope = slope.clamp(min=0)
         root = (slope.clamp(max=1e150).square() + 2 * _DEPTH * curvature).sqrt()
         reach = 2 * _DEPTH / (slope + root.maximum(slope))
+        if factor is not None:  # It may start on a plateau before a cliff, which needs bisection.
+            for step in range(8):
+                is_short = -log_height(reach) < _DEPTH
+                reach = reach * ((2 * is_short.to(reach.dtype) - 1) * 4 / 2**step).exp()
         for _ in range(2):  # Each step takes the fall for a power of the distance.
             fall = -log_height(reach)
             power = (-log_height(reach * math.exp(-0.1)) / fall).log() / -0.1

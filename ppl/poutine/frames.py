@@ -145,10 +145,15 @@ class _ReadByFrames(TorchFunctionMode):
 
 
 @contextmanager
-def naming_unconverted(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """For first runs of ``model``: if data that are no tensors meet a latent, it says which."""
+def naming_unconverted(
+    model: Any, args: tuple, kwargs: Mapping[str, Any], watches: bool = True
+) -> Iterator[None]:
+    """For first runs of ``model``: if data that are no tensors meet a latent, it says which.
+
+    Unless it ``watches``, which is slow, it only explains the errors that arise anyway.
+    """
     try:
-        with _ReadByFrames() if "polars" in sys.modules else nullcontext():
+        with _ReadByFrames() if watches and "polars" in sys.modules else nullcontext():
             yield
     except (TypeError, RuntimeError, ValueError) as error:
         is_of_dtype = is_dtype_error(error)

@@ -15,6 +15,7 @@ from ppl.infer.posterior.engines import from_file
 from ppl.infer.posterior.result import Posterior
 from ppl.infer.posterior.workspace import Workspace
 from ppl.optim import PyroOptim
+from ppl.poutine.frames import naming_unconverted
 from ppl.poutine.messenger import unwrap
 from ppl.poutine.seed_messenger import SeedMessenger
 from ppl.util import user_stacklevel
@@ -82,7 +83,8 @@ def fit(
     budget = _budget(_UNSET if "nuts_budget" in kwargs else nuts_budget)
     spare = fresh_guide(guide) if restarts else None
     best = Session(model, choices, Workspace(seed), method, budget)
-    has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
+    with naming_unconverted(model, args, kwargs, watches=False):
+        has_searched = best.start(args, kwargs, steps, restarts, progress_bar)
     if not has_searched:
         for _ in range(1, restarts or 1):
             workspace = Workspace(None if seed is None else best.workspace.next_seed())

@@ -81,11 +81,7 @@ def test_kinds_of_nodes():
     assert trace.observation_nodes == ["count"]
     assert trace.reparameterized_nodes == ["vector", "last"]
     assert trace.nonreparam_stochastic_nodes == ["coin"]
-    assert list(poutine.trace(model, param_only=True).get_trace()) == [
-        "_INPUT",
-        "weights",
-        "_RETURN",
-    ]
+    assert list(poutine.trace(model, param_only=True).get_trace()) == ["weights"]
 
 
 def test_graph_methods():

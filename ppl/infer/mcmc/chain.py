@@ -19,6 +19,7 @@ from ppl.infer.mcmc.native.trajectory import SPAN_VECTORS, native_sampler
 _MAX_SEARCH_STEPS = 60
 _RIVAL_STARTS, _START_RADIUS, _HOPELESS_GAP = 20, 2.0, 100.0
 # Shorter trajectories than this leave a search for correlations little to gain.
+_CAREFUL_TARGET = 0.95
 _LONG_TRAJECTORY = 12
 
 
@@ -189,6 +190,10 @@ class Chain:
             searches = tuning.finds_correlations and is_hard
             self._set_metric(estimate_metric(self.metric, *window, tuning.blocks, searches))
             caution = cautious_share(window[1])
+            if searches and tuning.metric is None:
+                # A stretch that suits the bulk makes a step too long where the curvature varies.
+                is_risky = caution > 0 and len(self.metric.stretches) > 0
+                state.target = max(tuning.target, _CAREFUL_TARGET * is_risky)
             if tunes_step:
                 state.step_size = math.exp(state.mean_log_step)
                 yield from self._search_step_size()

@@ -137,7 +137,10 @@ class Posterior:
         if record.is_prior and (args or kwargs):  # Without data, its outcomes are among its draws.
             draws, seed = {}, record.seed
         args, kwargs = source.arguments(args, kwargs, method)
-        with source.workspace.active(seed), naming_unconverted(source.model, args, kwargs):
+        with (
+            source.workspace.active(seed),
+            naming_unconverted(source.model, args, kwargs, watches=False),
+        ):
             yield Rerun(source.model, record, args, kwargs, draws, count)
 
     def _export(self, args: tuple, kwargs: Any, count: int | None, groups: Any, join: Any) -> Any:

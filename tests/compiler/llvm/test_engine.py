@@ -86,6 +86,7 @@ def modules():
         patch.setattr(MachineCode, "__init__", note)
         fast(torch.rand(9, 37) + 0.5, torch.tensor([3, 0, 3]))
         assert fast.report.compiled
+        patch.setattr(driver, "is_x86", lambda: False)  # Only x86 has the register for flushing.
         driver.driver.__wrapped__()
         trajectory._compiled.__wrapped__()
     return texts

@@ -334,7 +334,7 @@ def test_float32_terms_are_added_in_float64():
 def test_operator_that_stays_with_torch():
     def model():
         x = ppl.sample("x", dist.Normal(0.0, 1.0))
-        ppl.factor("tilt", torch.linalg.det(torch.eye(2) * (x / 2).exp()).log())
+        ppl.factor("tilt", torch.linalg.matrix_exp(torch.eye(2) * x)[0, 0].log())
 
     mcmc = run(NUTS(model), draws=1000)
     assert mcmc.compile_report.torch_operators
