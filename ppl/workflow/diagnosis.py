@@ -39,6 +39,7 @@ _WILD_KURTOSIS = 15
 _USE_NUTS = 'Call ppl.fit with method="nuts", or measure the error with fit.check_against_nuts().'
 _HOLD_OUT = "Judge it by its predictions of held-out data, or compare with NUTS on a subset."
 _USE_IT = "Use the results, and check the model itself with fit.plot_predictive()."
+_RESCALE = "Centre and scale the covariates, and use float64."
 _POINTS = "The model's parameters are point estimates, with no uncertainty of their own."
 _RELABELLED = (
     "Other modes hold the same values in another order, as when a mixture's components swap "
@@ -82,13 +83,23 @@ def can_sample(fitted: Approximation) -> bool:
     return isinstance(fitted.guide, WhitenedNormal) and fitted.density is not None
 
 
+def _points(fitted: Approximation, draws: Values) -> list[str]:
+    """The latents most of whose draws coincide. A simplex of one entry has no choice."""
+    latents = fitted.problem.structure.names("latent")
+    rows = {n: x.reshape(len(x), -1) for n, x in draws.items() if n in latents and x.numel()}
+    same = [n for n, x in rows.items() if 2 * (x[1:] == x[:-1]).all(1).sum() > len(x)]
+    return [n for n in same if fitted.density is None or fitted.density.space.shapes[n].numel()]
+
+
 def breakdown(fitted: Approximation) -> Diagnosis | None:
-    """The verdict on a default guide whose draws overflow, or are outside the model's domain."""
+    """The verdict on a default guide whose draws overflow, coincide or leave the model's domain."""
     names = fitted.problem.structure.names("latent")
     try:
         draws = fitted.sample(20, names)
         broken = [name for name, x in draws.items() if not x.isfinite().all()]
         reason = f"its draws of {listing(map(repr, broken))} are not finite." if broken else ""
+        if not reason and (points := _points(fitted, draws)):
+            reason = f"its draws of {listing(map(repr, points))} have collapsed to one value."
     except (ValueError, RuntimeError) as error:
         if not is_out_of_bounds(error):
             raise
@@ -96,8 +107,8 @@ def breakdown(fitted: Approximation) -> Diagnosis | None:
     if not reason and fitted.trainer.schedule.reason == UNDEFINED:
         reason = f"{UNDEFINED}."
     advice = (
-        "Centre and scale the covariates, and use float64. Look for a prior that is improper, or "
-        "that allows values that the model cannot take."
+        f"{_RESCALE} Look for a prior that is improper, or that allows values that the model "
+        "cannot take."
     )
     return Diagnosis(False, math.nan, reason, advice) if reason else None
 
@@ -244,9 +255,12 @@ def _examine(fitted: Approximation, notes: list[str]) -> tuple[float, _Finding]:
         draws = fitted.sites_at(clouds[0], reported)
     else:
         clouds, draws = [], fitted.sample(count, reported)
-    if points := [n for n, x in draws.items() if n in names and x.numel() and (x == x[0]).all()]:
+    if points := _points(fitted, draws):
         reason = f"its guide gives {points[0]!r} one value and no spread, so k-hat means nothing."
-        return math.nan, _Finding(False, reason, "Leave out guide= to get a posterior.")
+        advice = (
+            _RESCALE if fitted.choices.guide is None else "Leave out guide= to get a posterior."
+        )
+        return math.nan, _Finding(False, reason, advice)
 
     log_weights = _log_weights(fitted, density, count)
     khat, share = pareto_khat(log_weights), effective_share(log_weights)

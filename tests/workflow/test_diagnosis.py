@@ -81,6 +81,23 @@ def test_improper_posterior_is_reported_at_once():
     assert not result.converged and not result.diagnose().trustworthy
 
 
+def test_posterior_narrower_than_float32_is_reported_at_once():
+    def model():
+        ppl.sample("level", dist.Normal(1e6, 1e-4))
+
+    with pytest.warns(RuntimeWarning, match="broken down.*'level'.*one value.*float64"):
+        result = fit(model)
+    assert not result.diagnose().trustworthy
+
+
+def test_site_that_can_take_only_one_value_has_not_collapsed():
+    def model():
+        share = ppl.sample("share", dist.Dirichlet(torch.ones(1)))
+        ppl.sample("level", dist.Normal(share[0], 1.0))
+
+    assert fit(model).diagnose().trustworthy
+
+
 def test_swapped_labels_of_a_mixture_are_no_fault():
     y = torch.cat([torch.randn(60) - 4, torch.randn(140) + 4])
 
