@@ -49,7 +49,7 @@ ABSENT = {
     "PositivePowerTransform": "`PowerTransform`",
     "SimplexToOrderedTransform": "`OrderedTransform`",
     "DCTAdam": "`ClippedAdam`, on a model under `DiscreteCosineReparam`",
-    "AutoGaussian AutoStructured": "`AutoLowRankMultivariateNormal`, or an `AutoGuideList`",
+    "AutoGaussian AutoStructured": "`AutoSparseNormal`, or an `AutoGuideList`",
     "StructuredReparam": "`NeuTraReparam`",
     "GumbelSoftmaxReparam LatentStableReparam LinearHMMReparam "
     "StableReparam SymmetricStableReparam": (

@@ -18,8 +18,8 @@ from ppl.infer.mcmc.native.trajectory import SPAN_VECTORS, native_sampler
 
 _MAX_SEARCH_STEPS = 60
 _RIVAL_STARTS, _START_RADIUS, _HOPELESS_GAP = 20, 2.0, 100.0
-# Shorter trajectories than this leave a search for correlations little to gain.
 _CAREFUL_TARGET = 0.95
+# Shorter trajectories than this leave a search for correlations little to gain.
 _LONG_TRAJECTORY = 12
 
 
