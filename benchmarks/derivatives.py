@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributions as td
-from compare import best_seconds
+from compare import steady_step
 from torch.autograd import functional
 
 from ppl.compiler import jit
@@ -43,7 +43,7 @@ def seconds_per_call(function: Callable, point: torch.Tensor, vector: torch.Tens
             function(point, vector)
 
     advance(1)
-    return best_seconds(advance, at_least=0.1)
+    return steady_step(advance)
 
 
 def main() -> None:

@@ -49,10 +49,8 @@ def run_ppl() -> dict[str, float]:
     model, data = radon_model(ppl, ppl.distributions), [torch.tensor(x) for x in simulate()]
     began = perf_counter()
     fit = ppl.fit(model, *data, seed=0, progress_bar=False)
-    fitted = perf_counter()
-    fit.diagnose()
-    result = {"seconds": fitted - began, "verdict": perf_counter() - fitted}
-    return result | {"steps": len(fit.losses), "sd": fit.summary()["spread"]["sd"]}
+    seconds = perf_counter() - began
+    return {"seconds": seconds, "steps": len(fit.losses), "sd": fit.summary()["spread"]["sd"]}
 
 
 def run_numpyro() -> dict[str, float]:
@@ -90,7 +88,6 @@ def main() -> None:
         best[engine] = row = min(rounds, key=lambda result: result["seconds"])
         print(f"{engine:10}{row['seconds']:8.2f}{row['steps']:8}{row['sd']:14.3f}")
     print(f"ppl / NumPyro: {best['ppl']['seconds'] / best['numpyro']['seconds']:.2f}")
-    print(f"fit.diagnose() takes another {best['ppl']['verdict']:.2f} s")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from time import perf_counter
 import synthetic
 import torch
 import workloads
-from compare import best_seconds
+from compare import steady_step
 
 import ppl
 import ppl.distributions as dist
@@ -40,12 +40,12 @@ def runner(job: workloads.Job, compile: bool = True) -> Callable[[int], infer.SV
 def step_seconds(job: workloads.Job, compile: bool = True) -> float:
     advance = runner(job, compile)
     advance(1)
-    return best_seconds(advance)
+    return steady_step(advance)
 
 
 def call_seconds(function: Callable[[], object]) -> float:
     function()
-    return best_seconds(lambda calls: [function() is None for _ in range(calls)])
+    return steady_step(lambda calls: [function() is None for _ in range(calls)])
 
 
 def floors() -> None:
@@ -152,7 +152,7 @@ def chain() -> None:
         advance(1)
         print(
             f"HMM of {length:,} steps: eager {eager * 1e3:.0f} ms, compiled in "
-            f"{perf_counter() - began:.1f} s to {best_seconds(advance) * 1e3:.3f} ms"
+            f"{perf_counter() - began:.1f} s to {steady_step(advance) * 1e3:.3f} ms"
         )
 
 
