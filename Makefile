@@ -13,20 +13,22 @@ test: .venv/with-test
 test-gpu: .venv/with-test
 	PPL_TEST_DEVICE=cuda $(BIN)/python -m pytest -q tests/devices/on_device.py
 
-# The oldest and the newest combination that can be installed. It needs micromamba.
+# The oldest and the newest combination that can be installed. micromamba supplies the Pythons.
+# conda-forge has few of torch's releases, so torch comes from PyPI: several GB for each.
 test-versions: test-on-oldest test-on-newest
 
-CONDA_oldest := python=3.11 pytorch-cpu=2.11
-PIP_oldest := llvmlite==0.44.0 numba
-CONDA_newest := python=3.14 pytorch-cpu
+PYTHON_oldest := 3.11
+PIP_oldest := torch==2.11.0 llvmlite==0.44.0 numba
+PYTHON_newest := 3.14
 
-test-on-%: .venv/%/bin/python
-	$< -m pip install --quiet -e ".[test]" $(PIP_$*)
-	PYTHONDONTWRITEBYTECODE= $< -m pytest -q -n 2 --dist worksteal
+test-on-%: .venv/%/installed
+	PYTHONDONTWRITEBYTECODE= .venv/$*/bin/python -m pytest -q -n 2 --dist worksteal
 
-.PRECIOUS: .venv/%/bin/python
-.venv/%/bin/python:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/$* -c conda-forge pip $(CONDA_$*)
+.PRECIOUS: .venv/%/installed
+.venv/%/installed: setup.cfg
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/$* -c conda-forge pip python=$(PYTHON_$*)
+	.venv/$*/bin/python -m pip install --quiet -e ".[test]" $(PIP_$*)
+	touch $@
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

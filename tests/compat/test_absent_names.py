@@ -92,7 +92,7 @@ def test_asking_for_a_lacking_name_says_what_to_use():
         ppl.distributions.Stable(1.5, 0.0)
     with pytest.raises(ImportError, match="use `StudentT`"):
         from ppl.distributions.stable import Stable  # noqa: F401
-    with pytest.raises(ImportError, match="use `AutoLowRankMultivariateNormal`"):
+    with pytest.raises(ImportError, match="use `AutoSparseNormal`"):
         from ppl.infer.autoguide import AutoGaussian  # noqa: F401
     with pytest.raises(ImportError, match="cannot import name 'Nromal'"):
         from ppl.distributions import Nromal  # noqa: F401

@@ -161,7 +161,8 @@ def origin_of_native(item: Any) -> Origin:
         return Origin.UNVETTED
     elif module is None:  # A method is as good as its object, which is looked at too.
         return Origin.HELPER
-    return _by_name(module, Origin.UNVETTED)
+    # In the class of Cython's functions, it is the descriptor of each function's module.
+    return _by_name(module, Origin.UNVETTED) if isinstance(module, str) else Origin.UNVETTED
 
 
 def doubt_about(origin: Origin, what: str) -> Doubt | None:
