@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch
 
 import ppl
 from ppl.ambient import HANDLER_STACK
@@ -13,6 +14,8 @@ from ppl.compiler.ir import verifier
 
 def pytest_configure(config):
     verifier.enabled = True
+    # Pyro, which many tests compare with, needs this decorator to import. torch 2.16 has none.
+    vars(torch.jit).setdefault("script", lambda function: function)
     # Workers and their subprocesses inherit this. With a thread a core in each, they would spend
     # their time spinning on each other.
     if config.getoption("numprocesses", None):

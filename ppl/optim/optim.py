@@ -242,9 +242,10 @@ class PyroOptim:
         return entry.optimizer.state_dict()
 
     def _restore(self, entry: Entry, state: dict[str, Any], tensors: bool) -> None:
-        entry.optimizer.load_state_dict(state if tensors else {**state, "state": {}})
         if tensors and self._rule is None:
-            wrapped.restore_scalar_dtypes(entry.optimizer, state["state"].get(0, {}))
+            wrapped.load_state(entry.optimizer, state)
+        else:
+            entry.optimizer.load_state_dict(state if tensors else {**state, "state": {}})
 
     def _build(
         self, param: Tensor, name: str, state: dict[str, Any] | None, tensors: bool = True

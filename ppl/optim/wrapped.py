@@ -51,12 +51,18 @@ def step_all(
             leaf.grad = None
 
 
-def restore_scalar_dtypes(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Undoes ``load_state_dict``'s casting of scalars, which changes how later steps round."""
-    for state in optimizer.state.values():
-        for name, value in saved.items():
-            if isinstance(value, Tensor) and value.dim() == 0:
-                state[name] = value.to(state[name].device, copy=True)
+def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Loads one parameter's state. Scalars keep their dtype, which decides how steps round."""
+    (param,), saved = optimizer.param_groups[0]["params"], state["state"].get(0, {})
+    tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+    if tensors and param.is_floating_point():  # torch would cast them too, and from 2.16 warn.
+        cast = {name: value.to(param.dtype) for name, value in tensors.items() if name != "step"}
+        state = {**state, "state": {0: saved | cast}}
+    optimizer.load_state_dict(state)
+    for name, value in tensors.items():
+        if value.dim() == 0:
+            loaded = optimizer.state[param]
+            loaded[name] = value.to(loaded[name].device, copy=True)
 
 
 def _copy(value: object) -> object:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 SCRIPT = """
 import sys, torch, pyro, neighbour
@@ -63,6 +64,7 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
     assert last == "__main__ ['-m', '--steps', '3']"
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="GPyTorch needs torch.jit.script")
 def test_gpytorch_fits_a_curve(tmp_path):
     (tmp_path / "script.py").write_text(GPYTORCH)
     done = python("-m", "ppl", tmp_path / "script.py")
