@@ -28,7 +28,7 @@ plugins:
           options:
             docstring_style: sphinx
             docstring_options: { warn_missing_types: false }
-            extensions: [docs/tools/made_at_import.py]
+            extensions: [docs/tools/made_at_import.py, docs/tools/fence_examples.py]
             show_attribute_values: false
             show_root_heading: true
             show_source: false

@@ -86,4 +86,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'ppl' has no attribute {name!r}")
 
 
+def __dir__() -> list[str]:
+    """Lets completion offer the names that are not imported yet."""
+    return [*globals().keys() | __all__]
+
+
 explain_absent_names(globals())

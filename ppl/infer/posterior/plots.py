@@ -80,6 +80,7 @@ def marginals(draws: Mapping[str, Tensor], structure: Structure) -> Any:
         values = _array(tensor).reshape(len(tensor), -1)
         size = values.shape[1]
         panel.set_title(_plain(name))
+        panel.locator_params("x", nbins=5)
         if size == 1:
             low, high = np.quantile(values, [0.001, 0.999])
             panel.hist(
