@@ -228,6 +228,9 @@ class _Writer:
         """Reads at ``position``, which is a scalar for the first lane or a vector."""
         node, width, base = view.node, self.width, self._base(view.node, view.offset)
         step = view.strides[-1] if width > 1 else 0
+        if step == -1 and position.width == 1 and self.present is None and node.op != "iota":
+            flipped = self.function.load(base, position - (width - 1), node.dtype, width)
+            return flipped.shuffle(range(width)[::-1])
         if step not in (0, 1) or position.width > 1 or (step and node.op == "iota"):
             position = position + self.function.vector([lane * step for lane in range(width)])
         elif not step:

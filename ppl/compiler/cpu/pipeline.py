@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ppl.compiler.cpu.products import choose_products
 from ppl.compiler.cpu.tiling import Stage, tile
+from ppl.compiler.cpu.transposes import order_operands
 from ppl.compiler.ir import verifier
 from ppl.compiler.ir.fusion import fuse, give_scatters_own_bases, place_pieces
 from ppl.compiler.ir.graph import Node
@@ -33,6 +34,8 @@ def make_schedule(lowered: Lowered, hoist: bool) -> LoopPlan:
             nodes = lowered.live()
         choose_products(nodes)
     nodes = lowered.live() if any(node.op in ("serial", "result") for node in nodes) else nodes
+    if order_operands(nodes, set(lowered.results), hoist):
+        nodes = lowered.live()
     give_scatters_own_bases(nodes, set(lowered.inspected))
     place_pieces(nodes)
     nodes = lowered.live()

@@ -19,7 +19,7 @@ from ppl.compiler.llvm.builder import BOOL, Reg, Var
 from ppl.compiler.llvm.engine import vector_bytes
 
 _BLOCK_ROWS = 6
-_DOT_ROWS, _DOT_COLUMNS = 3, 4
+_FEW_COLUMNS = 8
 # These limits were measured against torch's BLAS. They go by shape alone, since a choice made by
 # the clock would change a seeded fit's rounding from run to run.
 _CACHED_MATRIX = 2**19  # Elements.
@@ -40,6 +40,7 @@ class _Product(NamedTuple):
     left: Shape
     right: Shape
     panel: int
+    is_triangular: bool
 
     @property
     def chunks(self) -> int:
@@ -58,6 +59,16 @@ class _Product(NamedTuple):
         return self.batch * self.rows * self.inner * self.columns >= _WORTH_THREADS
 
 
+def _has_many_registers() -> bool:
+    """AVX-512 has 32 vector registers, where AVX has 16."""
+    return vector_bytes() == 64
+
+
+def _dot_block() -> tuple[int, int]:
+    """The rows and columns of the dot products that are taken together."""
+    return (4, 6) if _has_many_registers() else (3, 4)
+
+
 def choose_products(nodes: Iterable[Node]) -> None:
     """Turns each ``matmul`` into one of this module's algorithms, or into a call of torch's."""
     products = [node for node in nodes if node.op == "matmul"]
@@ -74,12 +85,15 @@ def _blocked(node: Node, uses: int) -> Node | None:
     if not (a.dtype.is_floating_point and is_cached):
         return None
     by_dots = a.strides[2] == 1 == b.strides[1] and inner >= _SHORTEST_DOT
-    by_dots = by_dots and (uses * rows < inner or columns < _DOT_COLUMNS * 2)
+    by_dots = by_dots and (uses * rows < inner or columns < _FEW_COLUMNS)
     if not by_dots and b.strides[2] != 1:
         b = b.dense() if b.strides[0] else b.pick([1, 2]).dense().unsqueeze(0)
     lanes = vector_bytes() // a.dtype.itemsize
-    panel = min(_DOT_COLUMNS, columns) if by_dots else 2 * lanes
-    sizes = _Product(a.dtype, batch, rows, inner, columns, a.strides, b.strides, panel)
+    vectors = 4 if _has_many_registers() and columns > 3 * lanes else 2
+    panel = min(_dot_block()[1], columns) if by_dots else vectors * lanes
+    sizes = _Product(
+        a.dtype, batch, rows, inner, columns, a.strides, b.strides, panel, bool(node.detail)
+    )
     name, parts = (
         "product_by_dots" if by_dots else "product",
         sizes.parts if sizes.is_parallel else 1,
@@ -125,21 +139,22 @@ def _each_part(out: Reg, a: Reg, b: Reg, sizes: _Product) -> Iterator[_Part]:
 
 def product(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
     """For a ``b`` that is dense by rows: adds up multiples of its rows."""
-    function, half, columns = out.function, sizes.panel // 2, sizes.columns
+    function, lanes, columns = out.function, vector_bytes() // sizes.dtype.itemsize, sizes.columns
     whole, rest = divmod(columns, sizes.panel)
     with _each_part(out, a, b, sizes) as part:
         if whole:
             with function.when(part.panel < whole):
                 _panel(part, sizes, part.panel * sizes.panel, sizes.panel)
         if rest:
-            width = half if rest <= half else sizes.panel
+            width = max(1 << (rest - 1).bit_length(), lanes)
             with function.when(part.panel.eq(whole)):
                 _panel(part, sizes, function.constant(max(columns - width, 0)), width)
 
 
 def _panel(part: _Part, sizes: _Product, column: Reg, width: int) -> None:
     function, dtype, (_, down, across) = column.function, sizes.dtype, sizes.left
-    most = _BLOCK_ROWS if width == sizes.panel or sizes.chunks > 1 else 2 * _BLOCK_ROWS
+    is_thin = width * dtype.itemsize == vector_bytes() and sizes.chunks == 1
+    most = 2 * _BLOCK_ROWS if is_thin else _BLOCK_ROWS
     height = math.ceil(sizes.rows / math.ceil(sizes.rows / most)) if sizes.chunks == 1 else most
     is_short = sizes.columns < width
     mask = function.vector([i < sizes.columns for i in range(width)], BOOL) if is_short else None
@@ -148,7 +163,10 @@ def _panel(part: _Part, sizes: _Product, column: Reg, width: int) -> None:
         totals = [Var(function.constant(0, dtype, width)) for _ in range(height)]
         left = Var(part.a + row * (down * dtype.itemsize))
         right = Var(part.b + column * dtype.itemsize)
-        with function.count(0, sizes.inner, left, right, *totals):
+        first = row.max(column) if sizes.is_triangular else function.constant(0)
+        left.value += first * (across * dtype.itemsize)
+        right.value += first * (sizes.right[1] * dtype.itemsize)
+        with function.count(first, sizes.inner, left, right, *totals):
             vector = function.load(right.value, 0, dtype, width, mask)
             for i, total in enumerate(totals):
                 total.value = vector.fma(function.load(left.value, i * down, dtype), total.value)
@@ -160,7 +178,7 @@ def _panel(part: _Part, sizes: _Product, column: Reg, width: int) -> None:
 
 def product_by_dots(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
     """For an ``a`` that is dense by rows and a ``b`` that is dense by columns."""
-    function, dtype, height = out.function, sizes.dtype, min(_DOT_ROWS, sizes.rows)
+    function, dtype, height = out.function, sizes.dtype, min(_dot_block()[0], sizes.rows)
     width, down, across = vector_bytes() // dtype.itemsize, sizes.left[1], sizes.right[2]
 
     def add_terms(left: Reg, right: Reg, mask: Reg | None) -> None:

@@ -3,14 +3,19 @@
 Each takes the addresses of its result and of its dense operands, and then its sizes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from ppl.compiler.cpu.products import product, product_by_dots
+from ppl.compiler.cpu.transposes import transpose
 from ppl.compiler.llvm.builder import Reg, Var
 from ppl.compiler.llvm.engine import vector_bytes
 from ppl.compiler.llvm.samplers import GOLDEN
+
+_BLOCK_ROWS = 4
+_LONG_ROW = 32  # From so many rows on, vectors along a row and blocks of rows pay.
 
 
 def shuffle(out: Reg, partners: Reg, count: int, slots: int) -> None:
@@ -40,13 +45,16 @@ def shuffle(out: Reg, partners: Reg, count: int, slots: int) -> None:
         function.store(displaced, values, slot)
 
 
-def _less_products(start: Reg, terms: Reg, factors: Callable[[Reg], tuple[Reg, Reg]]) -> Reg:
-    """``start`` minus the product of ``factors(k)`` for each k below ``terms``."""
-    function, total = start.function, Var(start)
-    with function.when(terms > 0, total), function.count(0, terms, total) as k:
+def _less_products(
+    start: Reg, terms: Reg, factors: Callable[[Reg], tuple[Reg, Reg]], width: int = 1
+) -> Reg:
+    """``start`` minus the product of ``factors(k)`` for each k below ``terms``, by vectors."""
+    function = start.function
+    total = Var(function.vector(range(width)).eq(0).where(start, 0) if width > 1 else start)
+    with function.when(terms > 0, total), function.count(0, terms, total, step=width) as k:
         left, right = factors(k)
         total.value = total.value - left * right
-    return total.value
+    return total.value.fold("add")
 
 
 def cholesky(out: Reg, matrix: Reg, dtype: torch.dtype, batch: int, size: int) -> None:
@@ -72,59 +80,96 @@ def substitute(
     out: Reg, lower: Reg, sides: Reg, dtype: torch.dtype, batch: int, size: int, count: int
 ) -> None:
     """Solves ``lower @ x = side`` for each of ``count`` sides, which are rows like each x."""
-    function = out.function
+    function, width = out.function, strip_width(dtype, size) if size >= _LONG_ROW else 1
     with function.count(0, batch) as member, function.count(0, size) as i:
         row = (member * size + i) * size
         # The sides are innermost, so that the processor can overlap their sums.
         with function.count(0, count) as side:
             x = (member * count + side) * size
-            rest = _less_products(
-                function.load(sides, x + i, dtype),
-                i,
-                lambda k: (function.load(lower, row + k, dtype), function.load(out, x + k, dtype)),
-            )
+
+            def factors(k: Reg) -> tuple[Reg, Reg]:
+                known = function.vector(range(width)) < i - k if width > 1 else None
+                return (
+                    function.load(lower, row + k, dtype, width, known),
+                    function.load(out, x + k, dtype, width, known),
+                )
+
+            rest = _less_products(function.load(sides, x + i, dtype), i, factors, width)
             function.store(rest / function.load(lower, row + i, dtype), out, x + i)
 
 
-def _strip(out: Reg, dtype: torch.dtype, start: Reg, stop: int) -> tuple[int, Reg]:
-    """The width of a strip of columns that fills some registers, and which of them exist."""
-    width = strip_width(dtype, stop)
-    return width, out.function.vector(range(width)) < stop - start
-
-
 def strip_width(dtype: torch.dtype, columns: int) -> int:
-    return min(4 * vector_bytes() // dtype.itemsize, 1 << (columns - 1).bit_length())
+    """How many columns are worked on at once."""
+    return min(2 * vector_bytes() // dtype.itemsize, 1 << (columns - 1).bit_length())
 
 
-def _less_multiples(
-    start: Reg, first: Reg | int, stop: Reg, term: Callable[[Reg], tuple[Reg, Reg]]
-) -> Reg:
-    """The vector ``start``, less a vector times a scalar for each k from ``first`` to ``stop``."""
-    function, total = start.function, Var(start)
-    with function.when(stop > first, total), function.count(first, stop, total) as k:
-        vector, factor = term(k)
-        total.value = vector.fma(-factor, total.value)
-    return total.value
+def _blocks(out: Reg, size: int) -> Iterator[tuple[Reg, int]]:
+    """Yields inside loops over blocks of rows: a block's first row, and its height."""
+    singles = size % _BLOCK_ROWS if size >= _LONG_ROW else size
+    for start, stop, height in ((0, singles, 1), (singles, size, _BLOCK_ROWS)):
+        if start < stop:
+            with out.function.count(start, stop, step=height) as i:
+                yield i, height
+
+
+class _Strip(NamedTuple):
+    """Some columns of the rows of a matrix. The first row's part starts at ``origin``."""
+
+    dtype: torch.dtype
+    origin: Reg
+    stride: int
+    present: Reg
+
+    def load(self, base: Reg, row: Reg) -> Reg:
+        position = self.origin + row * self.stride
+        return base.function.load(base, position, self.dtype, self.present.width, self.present)
+
+    def eliminate(
+        self,
+        out: Reg,
+        sides: Reg,
+        first: Reg | int,
+        block: tuple[Reg, int],
+        factor: Callable[[Reg, Reg], Reg],
+        pivot: Callable[[int, Reg], Reg],
+    ) -> None:
+        """Solves for a block: row i is its side, less ``factor(i, k)`` times each earlier row k.
+
+        That is divided by ``pivot`` of its place in the block and itself. Rows before ``first``
+        are known to be zero.
+        """
+        function, (i, height) = out.function, block
+        rests = [Var(self.load(sides, i + r)) for r in range(height)]
+
+        def subtract(k: Reg, row: Reg, start: int) -> None:
+            for r in range(start, height):
+                rests[r].value = row.fma(-factor(i + r, k), rests[r].value)
+
+        with function.when(i > first, *rests), function.count(first, i, *rests) as k:
+            subtract(k, self.load(out, k), 0)
+        for r, rest in enumerate(rests):
+            row = rest.value / pivot(r, rest.value)
+            function.store(row, out, self.origin + (i + r) * self.stride, self.present)
+            subtract(i + r, row, r + 1)
 
 
 def upper_cholesky(out: Reg, matrix: Reg, dtype: torch.dtype, batch: int, size: int) -> None:
-    """The upper factor, a strip of a row at a time. Only its upper triangle is written."""
-    function = out.function
-    with function.count(0, batch) as member, function.count(0, size) as i:
-        origin, pivot = member * size * size, Var(function.constant(0, dtype))
-        with function.count(i, size, pivot, step=strip_width(dtype, size)) as j:
-            width, present = _strip(out, dtype, j, size)
+    """The upper factor, a strip of a few rows at a time. Its lower triangle is left arbitrary."""
+    function, width = out.function, strip_width(dtype, size)
+    with function.count(0, batch * size * size, step=size * size) as origin:
 
-            def term(k: Reg) -> tuple[Reg, Reg]:
-                row = origin + k * size
-                return function.load(out, row + j, dtype, width, present), function.load(
-                    out, row + i, dtype
-                )
+        def factor(i: Reg, k: Reg) -> Reg:
+            return function.load(out, origin + k * size + i, dtype)
 
-            start = function.load(matrix, origin + i * size + j, dtype, width, present)
-            rest = _less_multiples(start, 0, i, term)
-            pivot.value = j.eq(i).where(rest.lane(0).sqrt(), pivot.value)
-            function.store(rest / pivot.value, out, origin + i * size + j, present)
+        def pivot(r: int, rest: Reg) -> Reg:  # The first strip of a block holds its diagonal.
+            pivots[r].value = j.eq(block[0]).where(rest.lane(r).sqrt(), pivots[r].value)
+            return pivots[r].value
+
+        for block in _blocks(out, size):
+            pivots = [Var(function.constant(0, dtype)) for _ in range(block[1])]
+            with function.count(block[0], size, *pivots, step=width) as j:
+                strip = _Strip(dtype, origin + j, size, function.vector(range(width)) < size - j)
+                strip.eliminate(out, matrix, 0, block, factor, pivot)
 
 
 def substitute_columns(
@@ -138,25 +183,19 @@ def substitute_columns(
     is_lower: bool,
 ) -> None:
     """Solves ``lower @ x = sides``. If those are lower triangular too, it skips their zeros."""
-    function = out.function
-    with (
-        function.count(0, batch) as member,
-        function.count(0, count, step=strip_width(dtype, count)) as j,
-    ):
-        width, present = _strip(out, dtype, j, count)
-        with function.count(0, size) as i:
-            row, column = (member * size + i) * size, member * size * count + j
+    function, width = out.function, strip_width(dtype, count)
+    with function.count(0, batch) as member, function.count(0, count, step=width) as j:
 
-            def term(k: Reg) -> tuple[Reg, Reg]:
-                return function.load(out, column + k * count, dtype, width, present), function.load(
-                    lower, row + k, dtype
-                )
+        def factor(i: Reg, k: Reg) -> Reg:
+            return function.load(lower, (member * size + i) * size + k, dtype)
 
-            start = function.load(sides, column + i * count, dtype, width, present)
-            rest = _less_multiples(start, j if is_lower else 0, i, term)
-            function.store(
-                rest / function.load(lower, row + i, dtype), out, column + i * count, present
-            )
+        def pivot(r: int, rest: Reg) -> Reg:
+            return factor(block[0] + r, block[0] + r)
+
+        present = function.vector(range(width)) < count - j
+        strip = _Strip(dtype, member * size * count + j, count, present)
+        for block in _blocks(out, size):
+            strip.eliminate(out, sides, j if is_lower else 0, block, factor, pivot)
 
 
 def lu(out: Reg, matrix: Reg, dtype: torch.dtype, batch: int, size: int) -> None:
@@ -207,6 +246,7 @@ ALGORITHMS: dict[str, Callable[..., None]] = {
     for algorithm in (
         product,
         product_by_dots,
+        transpose,
         shuffle,
         cholesky,
         upper_cholesky,

@@ -73,7 +73,7 @@ class Piece(NamedTuple):
     offset: int
 
 
-# A number is the value of a ``const``, or the order of a ``polygamma``.
+# A number is the value of a ``const``, the order of a ``polygamma``, or a ``matmul``'s promise.
 Detail = Number | Fold | Placement | Algorithm | Delegation | Joint | Piece | None
 _D = TypeVar("_D", Fold, Placement, Algorithm, Delegation, Joint, Piece)
 

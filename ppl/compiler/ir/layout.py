@@ -83,7 +83,7 @@ def loop_order(shape: Shape, axes: list[int], operands: Sequence[Shape]) -> list
     else:
         innermost = max(
             reversed(axes),
-            key=lambda a: shape[a] >= _SHORT_AXIS and all(s[a] in (0, 1) for s in operands),
+            key=lambda a: shape[a] >= _SHORT_AXIS and all(abs(s[a]) <= 1 for s in operands),
         )
     longest = max(axes, key=shape.__getitem__)
     if shape[innermost] < _SHORT_AXIS and shape[longest] >= _LONG_AXIS:

@@ -127,15 +127,18 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return shared("concat", first.dtype, tuple(shape[a] for a in axes), args, joint).view(shape)
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """A product of matrices, or of batches of them, whose method the back end chooses."""
+def matmul(a: Value, b: Value, is_triangular: bool = False) -> Value:
+    """A product of matrices, or of batches of them, whose method the back end chooses.
+
+    ``is_triangular`` promises that ``a`` is upper triangular and ``b`` lower.
+    """
     shape = (*a.shape[:-1], b.shape[-1])
     if a.ndim == 3 and shape[0] == 1:
-        return matmul(a.pick([1, 2]), b.pick([1, 2])).unsqueeze(0)
+        return matmul(a.pick([1, 2]), b.pick([1, 2]), is_triangular).unsqueeze(0)
     if shape[-1] < min(shape[-2], _NARROW):  # Vectors run along the rows of the result.
         swap = [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]
         return matmul(b.pick(swap), a.pick(swap)).pick(swap)
-    return shared("matmul", a.dtype, shape, [a, b], domain=()).view()
+    return shared("matmul", a.dtype, shape, [a, b], is_triangular, ()).view()
 
 
 def serial(name: str, size: int, operands: Sequence[Value], *options: Hashable) -> Value:

@@ -104,11 +104,13 @@ class Reg(Arithmetic):
         first = emit(f"insertelement {vector} poison, {self}, i64 0", self.dtype, width)
         return first.shuffle([0] * width)
 
-    def shuffle(self, lanes: Sequence[int]) -> "Reg":
+    def shuffle(self, lanes: Sequence[int], second: "Reg | None" = None) -> "Reg":
+        """Picks lanes. Those of ``second`` are numbered on from this vector's."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
         order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        text = f"shufflevector {self}, {self.type} poison, {order}"
+        other = "poison" if second is None else second.name
+        text = f"shufflevector {self}, {self.type} {other}, {order}"
         return self.function.value(text, self.dtype, len(lanes))
 
     def lane(self, index: "int | Reg") -> "Reg":

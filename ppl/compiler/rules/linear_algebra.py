@@ -119,7 +119,9 @@ def cholesky_inverse(factor: Value, upper: bool = False) -> Any:
     require(diagonal_copy(factor, 0, -2, -1).ne(0))
     root = _solve(_transposed(factor) if upper else factor, _identity(factor), False, is_lower=True)
     root = root.reshape((math.prod(root.shape[:-2]), *root.shape[-2:]))
-    return product(_transposed(root), root).reshape(factor.shape)
+    pair = _transposed(root), root
+    inverse = matmul(*pair, True) if factor.shape[-1] >= 2 * _WORTH_VECTORS else product(*pair)
+    return _transposed(inverse.reshape(factor.shape))  # It is symmetric, and torch's is by columns.
 
 
 def _factorise(a: Value) -> tuple[Value, Value]:

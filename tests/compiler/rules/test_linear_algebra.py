@@ -28,7 +28,9 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("shape", [(4, 1, 2), (2, 3, 1), (19, 11), (1, 41, 70)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4, 1, 2), (2, 3, 1), (19, 11), (1, 41, 70), (2, 36, 2)], ids=str
+)
 def test_values_and_gradients(name, shape):
     def both(a, b):
         a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
@@ -41,6 +43,21 @@ def test_values_and_gradients(name, shape):
     for _ in range(2):
         a, b = torch.randn(*shape[:-1], shape[-2]).double(), torch.randn(shape).double()
         assert_close(compiled(a, b), both(a, b), rtol=1e-6, atol=1e-7)
+    assert compiled.report.compiled
+
+
+@pytest.mark.parametrize("size", [16, 32, 67, 130, 301])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_blocked_factor_inverse_and_solve(size, dtype):
+    def solved(matrix, b):
+        tril = linalg.cholesky(matrix)
+        return tril, torch.cholesky_inverse(tril), torch.cholesky_solve(b, tril)
+
+    root, b = torch.randn(2, size, size, dtype=dtype), torch.randn(2, size, 1, dtype=dtype)
+    matrix = root @ root.mT / size + torch.eye(size)
+    compiled = jit(solved, strict=True)
+    compiled(2 * matrix, b)
+    assert_close(compiled(matrix, b), solved(matrix, b))
     assert compiled.report.compiled
 
 
