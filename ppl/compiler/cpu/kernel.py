@@ -24,7 +24,19 @@ _WORTH_INLINING = 256  # Elements.
 _WORTH_PREFETCHING = 2**18  # Elements.
 _GATHERS_AHEAD = 8  # Rows: fewer than the MAX_LANES words by which the arena is padded.
 # Routines that are short enough to write out in a hot loop.
-_INLINED = frozenset({"exp", "log", "log1p", "expm1", "tanh", "random_bits", "uniform", "normal"})
+_INLINED = frozenset(
+    {
+        "exp",
+        "log",
+        "log1p",
+        "log1p_of_fraction",
+        "expm1",
+        "tanh",
+        "random_bits",
+        "uniform",
+        "normal",
+    }
+)
 
 
 class Address(NamedTuple):
@@ -48,6 +60,10 @@ def write_kernel(
 
 def _failure(guard: Node) -> Failure:
     return Failure.BY_CHANCE if guard.varies & RANDOM else Failure.FOR_ANY_DRAWS
+
+
+def _is_number(view: Value) -> bool:
+    return view.constant is not None and not math.isnan(view.constant)
 
 
 class _Writer:
@@ -267,6 +283,9 @@ class _Writer:
             value = self._gather(*node.args)
         elif op in ("copy", "cast"):
             value = args[0].cast(node.dtype)
+        elif op in ("max", "min") and _is_number(node.args[1]):
+            # One instruction, where a bound that might be NaN takes three.
+            value = (args[1] > args[0] if op == "max" else args[1] < args[0]).where(*args[::-1])
         elif op in ROUTINES:
             value = self._run(node, [arg.splat(self.width) for arg in args])
         else:

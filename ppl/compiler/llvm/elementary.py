@@ -144,9 +144,17 @@ def log1p(x: Reg) -> Reg:
 
 
 @routine
+def log1p_of_fraction(x: Reg) -> Reg:
+    """For x from 0 to 1, where the series of 2 atanh(x / (x + 2)) needs no reduction."""
+    ratio = x / x.fma(0.5, 1)
+    square, terms = ratio * ratio, range(1, 8 if x.dtype == F32 else 16)
+    return (ratio * square).fma(polynomial(square, [4.0**-k / (2 * k + 1) for k in terms]), ratio)
+
+
+@routine
 def logaddexp(a: Reg, b: Reg) -> Reg:
     gap = a.eq(b).where(0, abs(a - b))  # Two equal infinities would subtract to NaN.
-    return a.max(b) + (-gap).exp().log1p()
+    return a.max(b) + log1p_of_fraction((-gap).exp())
 
 
 @routine

@@ -30,8 +30,13 @@ def tanh_backward(grad: Value, output: Value) -> Value:
     return grad * (1 - output * output)
 
 
+def _softening(x: Value) -> Value:
+    """By how much softplus exceeds ReLU."""
+    return (-abs(x)).exp().map("log1p_of_fraction")
+
+
 def _log_sigmoid(x: Value) -> Value:
-    return x.min(0) - (-abs(x)).exp().log1p()
+    return x.min(0) - _softening(x)
 
 
 @pointwise(aten.log_sigmoid_forward)
@@ -48,7 +53,7 @@ def log_sigmoid_backward(grad: Value, x: Value, buffer: Value) -> Value:
 @pointwise(aten.softplus)
 def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
     z = x * beta
-    return (z > threshold).where(x, (z.max(0) + (-abs(z)).exp().log1p()) / beta)
+    return (z > threshold).where(x, (z.max(0) + _softening(z)) / beta)
 
 
 @pointwise(aten.softplus_backward)
