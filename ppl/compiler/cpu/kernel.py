@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from ppl.compiler.cpu.driver import Failure
 from ppl.compiler.cpu.loops import plan_nest
-from ppl.compiler.cpu.memory import CACHE_LINE
 from ppl.compiler.cpu.serial import ALGORITHMS
-from ppl.compiler.cpu.tiling import Stage, folds_rows
+from ppl.compiler.cpu.tiling import CACHE_LINE, Stage, folds_rows
 from ppl.compiler.ir.arithmetic import identity
 from ppl.compiler.ir.fusion import Kernel
 from ppl.compiler.ir.graph import RANDOM, Algorithm, Fold, Node, Piece, Placement, Value

@@ -4,11 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from ppl.compiler.cpu.tiling import Stage
+from ppl.compiler.cpu.tiling import CACHE_LINE, Stage
 from ppl.compiler.ir.fusion import SOLO, Kernel, needs_computing
 from ppl.compiler.ir.graph import Delegation, Node, Piece
 
-CACHE_LINE = 64  # Bytes.
 # Kernels may read one whole vector, of up to this many lanes, where less is left.
 MAX_LANES = 64
 

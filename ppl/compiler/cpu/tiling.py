@@ -15,6 +15,7 @@ from ppl.compiler.ir.fusion import Kernel
 from ppl.compiler.ir.graph import Algorithm, Fold, Node, Value
 from ppl.compiler.ir.layout import dense_strides, row_axis
 
+CACHE_LINE = 64  # Bytes.
 WORTH_TILING = 2**15  # Elements.
 _TILE_ELEMENTS = 2**13
 TILE_LANES = 16  # Tiles have a multiple of this many rows, so that each holds whole vectors.
@@ -105,7 +106,10 @@ def _stages(group: list[Kernel]) -> list[Stage]:
     for kernel in group:
         for position, node in enumerate(kernel.nodes):
             if folds_rows(node):
-                shape = (stage.tiles, *node.shape)
+                # A gap keeps threads from updating their sums in one cache line.
+                line = CACHE_LINE // node.dtype.itemsize
+                room = [(math.prod(node.shape) // line + 2) * line]
+                shape = (stage.tiles, *(room if node.shape else []))
                 partial = Node("reduce", node.dtype, shape, node.args, node.detail, node.domain)
                 kernel.nodes[position] = partial
                 totals += _combine(partial, node)
@@ -115,14 +119,16 @@ def _stages(group: list[Kernel]) -> list[Stage]:
 def _combine(partial: Node, node: Node) -> list[Kernel]:
     """Redefines ``node`` as the fold of the tiles' results."""
     wide = torch.float64 if node.dtype == torch.float32 else node.dtype
-    widened = Node("cast", wide, partial.shape, [partial.view()])
+    shape = (partial.shape[0], *node.shape)
+    strides = (math.prod(partial.shape[1:]), *dense_strides(node.shape))
+    widened = Node("cast", wide, shape, [Value(partial, shape, strides)])
     total = Node(
         "reduce",
         wide,
         node.shape,
         [widened.view()],
         Fold(node.of(Fold).combiner, (0,)),
-        partial.shape,
+        shape,
     )
     node.become(Node("cast", node.dtype, node.shape, [total.view()]))
-    return [Kernel(partial.shape, [widened, total]), Kernel(node.shape, [node])]
+    return [Kernel(shape, [widened, total]), Kernel(node.shape, [node])]

@@ -271,6 +271,9 @@ def test_sums_over_rows_and_columns_of_every_width(rows, columns, dtype):
         (5, 100, 7),
         (700, 200, 2),
         (16, 16, 19),
+        (13, 40, 49),
+        (50, 35, 133),
+        (9, 300, 170),
     ],
 )
 def test_blocked_products_in_every_layout(rows, inner, columns, dtype):
