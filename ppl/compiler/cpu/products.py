@@ -19,6 +19,8 @@ from ppl.compiler.llvm.builder import BOOL, Reg, Var
 from ppl.compiler.llvm.engine import vector_bytes
 
 _BLOCK_ROWS = 6
+_CHUNK_ROWS = 12  # Rows are dealt out in multiples of this, which every block's height divides.
+_ENOUGH_PARTS = 16
 _FEW_COLUMNS = 8
 # These limits were measured against torch's BLAS. They go by shape alone, since a choice made by
 # the clock would change a seeded fit's rounding from run to run.
@@ -44,7 +46,9 @@ class _Product(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return max(min(self.rows * self.inner // _CACHED_ROWS, self.rows // 48), 1)
+        for_threads = _ENOUGH_PARTS // (self.batch * self.panels) if self.is_parallel else 1
+        wanted = max(self.rows * self.inner // _CACHED_ROWS, for_threads)
+        return max(min(wanted, self.rows // (2 * _CHUNK_ROWS)), 1)
 
     @property
     def panels(self) -> int:
@@ -130,11 +134,12 @@ def _each_part(out: Reg, a: Reg, b: Reg, sizes: _Product) -> Iterator[_Part]:
     with function.count(tile, tile + (1 if sizes.is_parallel else sizes.parts)) as number:
         panel, number = number.map("fmod", sizes.panels), number / sizes.panels
         chunk, member = number.map("fmod", sizes.chunks), number / sizes.chunks
-        share = sizes.rows // sizes.chunks // _BLOCK_ROWS * _BLOCK_ROWS
-        stop = chunk.eq(sizes.chunks - 1).where(sizes.rows, (chunk + 1) * share)
+        units = sizes.rows // _CHUNK_ROWS
+        start, stop = ((chunk + end) * units / sizes.chunks * _CHUNK_ROWS for end in (0, 1))
+        stop = chunk.eq(sizes.chunks - 1).where(sizes.rows, stop)
         out += member * (sizes.rows * sizes.columns * size)
         a, b = a + member * (sizes.left[0] * size), b + member * (sizes.right[0] * size)
-        yield _Part(out, a, b, chunk * share, stop, panel)
+        yield _Part(out, a, b, start, stop, panel)
 
 
 def product(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
