@@ -10,7 +10,7 @@ import ppl.distributions as dist
 from ppl.infer import SVI, JitTrace_ELBO, Trace_ELBO
 from ppl.infer.autoguide import AutoNormal
 
-STEPS, ROUNDS = 1000, 3
+STEPS, ROUNDS = 1000, 15  # A shared machine needs many rounds to resolve a tenth.
 BATCHES = [torch.randn(size) for size in range(20, 60)]
 CALLS = []
 
