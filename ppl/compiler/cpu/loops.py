@@ -7,7 +7,7 @@ from ppl.compiler.cpu.memory import MAX_LANES
 from ppl.compiler.cpu.tiling import TILE_LANES, WORTH_TILING
 from ppl.compiler.ir.fusion import Kernel
 from ppl.compiler.ir.graph import Fold, Placement
-from ppl.compiler.ir.layout import row_axis
+from ppl.compiler.ir.layout import lanes_for, row_axis
 from ppl.compiler.llvm.builder import ROUTINES
 from ppl.compiler.llvm.engine import vector_bytes
 
@@ -35,7 +35,7 @@ def plan_nest(kernel: Kernel, is_tiled: bool) -> Nest:
     native = min(vector_bytes() // min(floats, default=4), 16)
     is_light = len(kernel.nodes) <= _FEW_NODES and all(n.op not in ROUTINES for n in kernel.nodes)
     cuts_last = is_tiled and row_axis(domain) == last
-    whole_row = 1 << (domain[-1] - 1).bit_length()
+    whole_row = lanes_for(domain[-1])
     # A whole row in registers lets sums over rows stay there too.
     if whole_row <= (min(8 * native, MAX_LANES) if is_light else native) and not cuts_last:
         return Nest(order[:-1], whole_row, is_light)

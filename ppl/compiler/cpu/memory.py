@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from ppl.compiler.cpu.tiling import CACHE_LINE, Stage
 from ppl.compiler.ir.fusion import SOLO, Kernel, needs_computing
 from ppl.compiler.ir.graph import Delegation, Node, Piece
+from ppl.compiler.ir.layout import lanes_for
 
 # Kernels may read one whole vector, of up to this many lanes, where less is left.
 MAX_LANES = 64
@@ -70,5 +71,5 @@ def _padded_bytes(node: Node) -> int:
     assert needs_computing(node)
     count = max(math.prod(node.shape), 1)
     if count < MAX_LANES:
-        count = 1 << (count - 1).bit_length()
+        count = lanes_for(count)
     return max(count * node.dtype.itemsize, 8)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ppl.compiler.ir.graph import Algorithm, Delegation, Node
-from ppl.compiler.ir.layout import Layout, Shape
+from ppl.compiler.ir.layout import Layout, Shape, lanes_for
 from ppl.compiler.ir.tape import Operation, Ref
 from ppl.compiler.llvm.builder import BOOL, Reg, Var
 from ppl.compiler.llvm.engine import vector_bytes
@@ -151,7 +151,7 @@ def product(out: Reg, a: Reg, b: Reg, sizes: _Product) -> None:
             with function.when(part.panel < whole):
                 _panel(part, sizes, part.panel * sizes.panel, sizes.panel)
         if rest:
-            width = max(1 << (rest - 1).bit_length(), lanes)
+            width = max(lanes_for(rest), lanes)
             with function.when(part.panel.eq(whole)):
                 _panel(part, sizes, function.constant(max(columns - width, 0)), width)
 

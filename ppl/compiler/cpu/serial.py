@@ -10,6 +10,7 @@ import torch
 
 from ppl.compiler.cpu.products import product, product_by_dots
 from ppl.compiler.cpu.transposes import transpose
+from ppl.compiler.ir.layout import lanes_for
 from ppl.compiler.llvm.builder import Reg, Var
 from ppl.compiler.llvm.engine import vector_bytes
 from ppl.compiler.llvm.samplers import GOLDEN
@@ -100,7 +101,7 @@ def substitute(
 
 def strip_width(dtype: torch.dtype, columns: int) -> int:
     """How many columns are worked on at once."""
-    return min(2 * vector_bytes() // dtype.itemsize, 1 << (columns - 1).bit_length())
+    return min(2 * vector_bytes() // dtype.itemsize, lanes_for(columns))
 
 
 def _blocks(out: Reg, size: int) -> Iterator[tuple[Reg, int]]:

@@ -35,6 +35,11 @@ class Layout(NamedTuple):
         return order
 
 
+def lanes_for(count: int) -> int:
+    """The width of the narrowest vector that holds ``count`` elements: a power of two."""
+    return 1 << (count - 1).bit_length()
+
+
 def dense_strides(shape: Sequence[int]) -> Shape:
     """The strides of a row-major array."""
     strides, step = [], 1

@@ -120,7 +120,8 @@ def cholesky_inverse(factor: Value, upper: bool = False) -> Any:
     root = _solve(_transposed(factor) if upper else factor, _identity(factor), False, is_lower=True)
     root = root.reshape((math.prod(root.shape[:-2]), *root.shape[-2:]))
     pair = _transposed(root), root
-    inverse = matmul(*pair, True) if factor.shape[-1] >= 2 * _WORTH_VECTORS else product(*pair)
+    is_worth_blocks = factor.shape[-1] >= 2 * _WORTH_VECTORS
+    inverse = matmul(*pair, is_triangular=True) if is_worth_blocks else product(*pair)
     return _transposed(inverse.reshape(factor.shape))  # It is symmetric, and torch's is by columns.
 
 
